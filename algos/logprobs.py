@@ -31,7 +31,8 @@ def tree_scores(
     tree = jax.tree.map(lambda x: x[index], packed.trees)
     hidden, _ = forward(arch, variables, _inputs(tree), prefix)
     hidden = hidden.reshape(-1, arch.width)[tree.source] / temperature
-    scores = token_logprobs(hidden, unembedding(arch, variables), tree.target, tree.num_targets)
+    table = unembedding(arch, variables)
+    scores = token_logprobs(hidden, table, tree.target, tree.num_targets, arch.arithmetic)
     where = jnp.take(packed.target_index, tree.rows, axis=0, fill_value=0)
     return tree.rows, Scores(*(x[where] for x in scores))
 

@@ -14,11 +14,11 @@ Devices = tuple[Any, ...]
 
 
 def choose_devices(count: int | None) -> Devices:
-    """`count` devices; by default every accelerator, or one CPU device."""
+    """`count` of this host's devices; by default every accelerator, or one CPU device."""
     if count is not None and count > jax.config.jax_num_cpu_devices:  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # too late once JAX has run anything
             jax.config.update("jax_num_cpu_devices", count)
-    devices = tuple(jax.devices())
+    devices = tuple(jax.local_devices())
     on_cpu = devices[0].platform == "cpu"
     if count is None:
         return devices[:1] if on_cpu else devices
@@ -28,6 +28,21 @@ def choose_devices(count: int | None) -> Devices:
     return devices[:count]
 
 
+def on_all_hosts(devices: Devices) -> Devices:
+    """These devices, and as many of each other host's."""
+    return tuple(
+        device
+        for host in range(jax.process_count())
+        for device in (
+            devices if host == jax.process_index() else jax.local_devices(host)[: len(devices)]
+        )
+    )
+
+
+def mesh(devices: Devices) -> Mesh:
+    return Mesh(np.array(devices), AXIS)
+
+
 def replicate(tree: Any, devices: Devices) -> Any:
     """A copy on each device, placed as `pmap` places its results."""
-    return jax.device_put(tree, NamedSharding(Mesh(np.array(devices), AXIS), PartitionSpec()))
+    return jax.device_put(tree, NamedSharding(mesh(devices), PartitionSpec()))

@@ -36,10 +36,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from turnax.experiments import load_config, train
+    from turnax.experiments import hosts, load_config, train
 
     out = args.out or Path("runs", Path(args.config).stem)
-    rows = train(load_config(args.config, args.overrides), out)
+    config, cluster = (
+        load_config(args.config, args.overrides),
+        (args.coordinator, args.hosts, args.host_index),
+    )
+    if args.distributed or any(value is not None for value in cluster):
+        hosts.join(*cluster)
+    _keep_compilations()
+    rows = train(config, out)
+    if not hosts.is_first():
+        return
     with contextlib.suppress(OSError):
         print((out / "episode.txt").read_text(encoding="utf-8"))
     evaluated = [row for row in rows if "eval/success" in row]
@@ -52,6 +61,7 @@ def _train(args: argparse.Namespace) -> None:
 def _eval(args: argparse.Namespace) -> None:
     from turnax.experiments import evaluate
 
+    _keep_compilations()
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
         metrics = evaluate(args.folder, args.overrides, checkpoint=args.checkpoint)
     if args.json:
@@ -93,8 +103,30 @@ def _convert_data(args: argparse.Namespace) -> None:
 def _collect(args: argparse.Namespace) -> None:
     from turnax.experiments import collect, load_config
 
+    _keep_compilations()
     rows = collect(load_config(args.config, args.overrides), args.out, pairs=args.pairs)
     print(f"Wrote {rows:,} rows to {args.out}.")
+
+
+def _bench(args: argparse.Namespace) -> None:
+    from turnax.experiments.benchmark.measure import measure
+    from turnax.experiments.benchmark.workloads import find_workload
+
+    figures = measure(find_workload(args.workload), args.overrides, args.steps)
+    if args.json:
+        print(json.dumps(figures))
+        return
+    for name, value in figures.items():
+        values = value if isinstance(value, list) else [value]
+        shown = [f"{x:,.2f}" if isinstance(x, float) else str(x) for x in values if x is not None]
+        if shown:
+            print(f"{name.replace('_', ' '):<28}{', '.join(shown)}")
+
+
+def _keep_compilations() -> None:
+    from turnax.experiments.compilation_cache import use_compilation_cache
+
+    use_compilation_cache()
 
 
 def _success(m: dict[str, Any]) -> str:
@@ -124,6 +156,11 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("config", metavar="PRESET|FILE.yaml")
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME")
+    group = parser.add_argument_group("several hosts, each given the same command")
+    group.add_argument("--distributed", action="store_true", help="on Slurm or a TPU pod")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: host 0's address")
+    group.add_argument("--hosts", type=int, metavar="N", help="elsewhere: how many there are")
+    group.add_argument("--host-index", type=int, metavar="I", help="elsewhere: which one this is")
 
     parser = command("eval", _eval, "Evaluate a run on held-out tasks.")
     parser.add_argument("folder", metavar="DIR")
@@ -154,6 +191,12 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--out", required=True, metavar="FILE")
     parser.add_argument("--pairs", action="store_true", help="write its preference stage's pairs")
+
+    parser = command("bench", _bench, "Time a training step on a synthetic workload.")
+    parser.add_argument("workload", metavar="sop-135m|chat-135m|tiny-1024")
+    parser.add_argument("overrides", **overrides)
+    parser.add_argument("--steps", type=int, default=2, metavar="N", help="after one to compile")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
     return commands
 
 

@@ -1,9 +1,13 @@
-"""The shape of a Llama-family transformer."""
+"""The shape of a Llama-family transformer, and the arithmetic that it runs in."""
 
 import dataclasses
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+Precision = Literal["float32", "bfloat16"]
+FusedAttention = Literal["cudnn", "splash"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +18,15 @@ class RopeScaling:
     low_freq_factor: float
     high_freq_factor: float
     original_max_position_embeddings: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """How the model is computed. Apart from rounding, none of it changes a result."""
+
+    dtype: Precision = "float32"  # of the operands of matrix products, and of the KV cache
+    tile: int = 64  # the most keys in a chunk; loops over queries and logits take multiples of it
+    fused_attention: FusedAttention | None = None  # for passes without a cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +48,12 @@ class Architecture:
     qk_norm: bool = False  # Qwen3
     lora_rank: int = 0
     lora_scale: float = 1.0
+    arithmetic: Arithmetic = Arithmetic()
+
+    @property
+    def is_small(self) -> bool:
+        """Below some five million weights, overheads cost more than matrix products."""
+        return self.layers * self.width * self.mlp_width * 4 < 5_000_000
 
     def rope_frequencies(self) -> NDArray[np.float32]:
         frequencies = self.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)

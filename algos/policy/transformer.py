@@ -4,14 +4,17 @@ Weights keep transformers' names and its `[out, in]` layout, stacked over layers
 compiled layer serves them all. They are the `params` collection; LoRA's are `lora`.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.architecture import Architecture, Arithmetic
 from turnax.algos.policy.attention import KV, SAVED, View, attend
+from turnax.algos.policy.fused_attention import attend_fused
+from turnax.algos.policy.products import product
 
 Variables = dict[str, Any]
 
@@ -24,7 +27,14 @@ class Inputs(NamedTuple):
     tokens: jax.Array  # [blocks, tokens]
     positions: jax.Array  # [blocks, tokens], counted from the end of the shared prefix
     view: View
-    write: jax.Array | None = None  # [blocks, tokens] cache slots; one out of range is dropped
+
+
+class Context(NamedTuple):
+    """What every layer knows of the tokens."""
+
+    view: View
+    rotation: tuple[jax.Array, jax.Array]
+    write: jax.Array | None = None  # [blocks × tokens] cache slots; one out of range is dropped
 
 
 class Linear(nn.Module):
@@ -34,12 +44,16 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _project(x, self.param("weight", _fan_in, (self.features, x.shape[-1])))
-        if rank := self.arch.lora_rank:
+        def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+            return product("ni,oi->no", x, weight, self.arch.arithmetic.dtype)
+
+        y = project(x, self.param("weight", _fan_in, (self.features, x.shape[-1])))
+        rank = self.arch.lora_rank
+        if self.has_variable("lora", "up") or (rank and self.is_initializing()):
             shape = rank, x.shape[-1]
             down = self.variable("lora", "down", lambda: _fan_in(self.make_rng("params"), shape))
             up = self.variable("lora", "up", jnp.zeros, (self.features, rank))
-            y += self.arch.lora_scale * _project(_project(x, down.value), up.value)
+            y += self.arch.lora_scale * project(project(x, down.value), up.value)
         return y + self.param("bias", nn.initializers.zeros, self.features) if self.bias else y
 
 
@@ -67,14 +81,14 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        carry: tuple[jax.Array, KV | None],
-        index: jax.Array,
-        prefix: KV | None,
-        inputs: Inputs,
-        rotation: tuple[jax.Array, jax.Array],
-    ) -> tuple[tuple[jax.Array, KV | None], KV]:
-        arch, (x, cache) = self.arch, carry
+        self, x: jax.Array, prefix: KV | None, cache: KV | None, context: Context
+    ) -> tuple[jax.Array, KV]:
+        """Transforms `[blocks × tokens, width]` states, and gives the pool that they attended to.
+
+        That is the `cache` with their keys and values written to it. Without one, token i is slot i
+        of a pool of their own.
+        """
+        arch, (view, rotation, write) = self.arch, context
 
         h = RMSNorm(arch.norm_eps, name="input_layernorm")(x)
         q, k, v = (
@@ -88,44 +102,33 @@ class Layer(nn.Module):
         if arch.qk_norm:
             q = RMSNorm(arch.norm_eps, name="q_norm")(q)
             k = RMSNorm(arch.norm_eps, name="k_norm")(k)
-        q, own = _rotate(q, *rotation), KV(_rotate(k, *rotation), v)
-
-        pool, view = own, inputs.view
+        q = _rotate(q, *rotation).reshape(len(view.slots), -1, *q.shape[1:])
+        pool = KV(_rotate(k, *rotation).swapaxes(0, 1), v.swapaxes(0, 1))
         if cache is not None:
-            assert inputs.write is not None
-            write = inputs.write.ravel()
-            cache = jax.tree.map(lambda c, new: c.at[index, write].set(new), cache, own)
-            # All layers as one pool: slicing out this layer would copy it.
-            pool = jax.tree.map(lambda c: c.reshape(-1, *c.shape[2:]), cache)
-            view = view._replace(slots=view.slots + index * (len(pool.keys) // arch.layers))
-        h = attend(q.reshape(*inputs.tokens.shape, *q.shape[1:]), pool, view, prefix)
+            pool = jax.tree.map(lambda c, new: c.at[:, write].set(new.astype(c.dtype)), cache, pool)
+        fused = cache is None and arch.arithmetic.fused_attention
+        h = (attend_fused if fused else attend)(q, pool, view, prefix, arch.arithmetic)
         x += Linear(arch, arch.width, arch.output_bias, name="o_proj")(h.reshape(len(x), -1))
 
         h = RMSNorm(arch.norm_eps, name="post_attention_layernorm")(x)
         gate = Linear(arch, arch.mlp_width, arch.mlp_bias, name="gate_proj")(h)
         h = nn.silu(gate) * Linear(arch, arch.mlp_width, arch.mlp_bias, name="up_proj")(h)
         x += Linear(arch, arch.width, arch.mlp_bias, name="down_proj")(h)
-        return (x, cache), own
+        return x, pool
 
 
 class Transformer(nn.Module):
     arch: Architecture
 
     @nn.compact
-    def __call__(
-        self, inputs: Inputs, prefix: KV | None = None, cache: KV | None = None
-    ) -> tuple[jax.Array, KV]:
-        """Returns the final hidden states, `[blocks, tokens, width]`, and a cache.
-
-        With a `cache`, the tokens are written to it and their views point into it. Without one,
-        token i of the flattened blocks is slot i, and their keys and values are the result.
-        """
+    def __call__(self, inputs: Inputs, prefix: KV | None = None) -> tuple[jax.Array, KV]:
+        """The final hidden states, `[blocks, tokens, width]`, and each layer's keys and values."""
         arch = self.arch
         x = Table(arch, name="embed_tokens")()[inputs.tokens.ravel()]
         if not arch.tied_embeddings and self.is_initializing():
             Table(arch, name="lm_head")()
-        positions = inputs.positions.ravel() + (0 if prefix is None else prefix.keys.shape[1])
-        angles = positions[:, None, None].astype(jnp.float32) * arch.rope_frequencies()
+        offset = 0 if prefix is None else prefix.keys.shape[2]
+        context = Context(inputs.view, rotation_at(arch, inputs.positions + offset))
 
         # The backward pass keeps the matrix products and recomputes what is cheap.
         policies = jax.checkpoint_policies
@@ -136,28 +139,24 @@ class Transformer(nn.Module):
             nn.remat(Layer, policy=keep, prevent_cse=False),
             variable_axes={"params": 0, "lora": 0},
             split_rngs={"params": True},
-            in_axes=(0, 0, nn.broadcast, nn.broadcast),
+            in_axes=(0, nn.broadcast, nn.broadcast),
+            length=arch.layers,
             check_constancy_invariants=False,
         )(arch, name="layers")
-        rotation = jnp.cos(angles), jnp.sin(angles)
-        (x, cache), own = layers((x, cache), jnp.arange(arch.layers), prefix, inputs, rotation)
-        hidden = RMSNorm(arch.norm_eps, name="norm")(x).reshape(*inputs.tokens.shape, -1)
-        return hidden, own if cache is None else cache
+        x, pools = layers(x, prefix, None, context)
+        return RMSNorm(arch.norm_eps, name="norm")(x).reshape(*inputs.tokens.shape, -1), pools
 
 
 def forward(
-    arch: Architecture,
-    variables: Variables,
-    inputs: Inputs,
-    prefix: KV | None = None,
-    cache: KV | None = None,
+    arch: Architecture, variables: Variables, inputs: Inputs, prefix: KV | None = None
 ) -> tuple[jax.Array, KV]:
     """The transformer as a pure function."""
-    result: Any = Transformer(arch).apply(variables, inputs, prefix, cache)
+    result: Any = Transformer(arch).apply(variables, inputs, prefix)
     return result[0], result[1]
 
 
 def init_variables(arch: Architecture, key: jax.Array) -> Variables:
+    arch = dataclasses.replace(arch, arithmetic=Arithmetic())
     return dict(Transformer(arch).init(key, causal(jnp.zeros(1, jnp.int32))))
 
 
@@ -178,8 +177,9 @@ def unembedding(arch: Architecture, variables: Variables) -> jax.Array:
     return jnp.asarray(variables["params"][name]["weight"])
 
 
-def _project(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.einsum("ni,oi->no", x, weight)
+def rotation_at(arch: Architecture, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    angles = positions.reshape(-1, 1, 1).astype(jnp.float32) * arch.rope_frequencies()
+    return jnp.cos(angles), jnp.sin(angles)
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

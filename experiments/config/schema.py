@@ -145,6 +145,7 @@ class RolloutConfig:
     turn_tokens: Size | None = None
     max_tokens: Annotated[Size, Field(ge=2)] | None = None
     parallel: Size | None = None
+    threads: StrictBool = True
 
 
 @dataclass(frozen=True, kw_only=True, config=_RULES)
@@ -173,6 +174,7 @@ class Config:
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)] = 0
     steps: Count = 100
     devices: Annotated[Size, Field(le=65_536)] | None = None
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     checkpoint_every: Size = 10
     micro_batch_tokens: Size = 512
     order: tuple[StageName, ...] = ("sft", "preference", "rl")

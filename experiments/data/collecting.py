@@ -125,8 +125,8 @@ def _forks(
         group, seen = [episode for episode in group if _usable(episode)], slice(2 * fork + 1)
         if trunk.texts and any(episode.texts[seen] != trunk.texts[seen] for episode in group):
             raise UserError(
-                f"{trunk.dialogue.env.name} did not repeat itself on task {trunk.task}. Forks need "
-                "the same seed and actions to give the same observations."
+                f"{trunk.dialogue.env.name} did not repeat itself on task {trunk.start.task}. "
+                "Forks need the same seed and actions to give the same observations."
             )
         yield [Segment(episode, range(fork, fork + length)) for episode in group]
 

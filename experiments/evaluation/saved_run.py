@@ -13,7 +13,7 @@ from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
 from turnax.experiments.training.agent import Agent
 
-_OVERRIDABLE = "eval", "env", "rollout", "devices"
+_OVERRIDABLE = "eval", "env", "rollout", "devices", "precision"
 
 
 def evaluate(

@@ -71,7 +71,7 @@ class Chat:
     def between(self, last: int, messages: Sequence[Message]) -> list[int]:
         """What follows a turn whose last token was `last`, up to the agent's next turn."""
         ids = self._encode(self._after_turn([self._renderable(m) for m in messages], True))
-        if last == self.end_id and last in ids:
+        if last == self.end_id and last in self.stop_ids and last in ids:
             return ids[ids.index(last) + 1 :]
         return ids
 

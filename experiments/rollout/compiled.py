@@ -1,7 +1,4 @@
-"""Compiled rollouts: a built-in environment, the tiny policy and the sampler in one XLA loop.
-
-They give the tokens that hosted rollouts would, as long as calls are spelled in whole symbols.
-"""
+"""Compiled rollouts: an environment, the policy and the sampler in one XLA loop."""
 
 import functools
 from collections.abc import Callable
@@ -11,53 +8,53 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from turnax.algos.policy import sampling
+from turnax.algos.policy import decoding, sampling
 from turnax.algos.policy.architecture import Architecture
-from turnax.algos.policy.attention import KV
-from turnax.algos.policy.transformer import Variables, encode_prefix, unembedding
-from turnax.algos.trajectory import End, Trajectory, concatenate
+from turnax.algos.policy.transformer import Variables
+from turnax.algos.trajectory import End, Host, Trajectory, concatenate
 from turnax.algos.update import AXIS
-from turnax.envs.declaration import Environment
-from turnax.envs.episode import Episode, advance, begin, judge
 from turnax.experiments.devices import Devices
 from turnax.experiments.rollout.dialogue import Dialogue, Limits
 from turnax.experiments.rollout.request import Request
-from turnax.experiments.rollout.symbols import (
-    NOTHING,
-    Symbols,
-    observation_tokens,
-    parse_call,
-    read_symbols,
-)
+from turnax.experiments.rollout.token_env import NOTHING, TokenEnv
 
 _LIVE = -1  # in place of an `End`
 _READ_BLOCK = 4  # tokens of a reply read in one pass; most replies show few fields
 
 
+class Controls(NamedTuple):
+    """What a chat template adds to an environment's tokens."""
+
+    prefix: Host
+    stops: Host  # any of these ends a turn
+    end: Host  # closes a turn that was cut short
+
+
 class CompiledRollouts:
-    def __init__(self, dialogue: Dialogue, parallel: int, devices: Devices) -> None:
-        assert dialogue.env.declaration is not None
-        self._env, self._prefix = dialogue.env.declaration, dialogue.prefix
-        self._parallel, self._devices = parallel, len(devices)
-        self._symbols = read_symbols(self._env, dialogue.chat.tokenizer)
-        self._play = _pmapped(self._env, dialogue.model.arch, dialogue.limits, devices)
+    def __init__(self, dialogue: Dialogue, env: TokenEnv, parallel: int, devices: Devices) -> None:
+        self._env, self._parallel, self._devices = env, parallel, len(devices)
+        ids = dialogue.prefix, sorted(dialogue.chat.stop_ids), dialogue.chat.end_id
+        self._controls = Controls(*(np.array(x, np.int32) for x in ids))
+        self._play = _pmapped(dialogue.model.arch, dialogue.limits, devices)
 
     def __call__(self, variables: Variables, request: Request) -> Trajectory:
         groups, devices = len(request.tasks), self._devices
-        per_device = min(-(-groups // devices), max(self._parallel // request.group_size, 1))
-        tasks = jax.tree.map(lambda x: x[request.tasks], self._env.tasks[request.split])
+        per_device = min(
+            -(-groups // devices), max(self._parallel // devices // request.group_size, 1)
+        )
+        tasks = jax.tree.map(lambda x: x[request.tasks], self._env.tasks(request.split))
         inputs = tasks, request.env_seeds(), request.keys()
-        shared = variables, self._symbols, self._prefix, np.float32(request.temperature)
+        shared = self._env, variables, self._controls, np.float32(request.temperature)
+        # The last wave is filled with copies, which are dropped below.
+        size = devices * per_device
+        waves = np.minimum(np.arange(groups + -groups % size), groups - 1)
+        waves = waves.reshape(-1, devices, per_device)
+        played = [self._play(shared, jax.tree.map(lambda x, w=w: x[w], inputs)) for w in waves]
         parts = []
-        for start in range(0, groups, devices * per_device):
-            # The last wave is filled with copies, which are dropped below.
-            wave = np.minimum(start + np.arange(devices * per_device), groups - 1).reshape(
-                devices, -1
-            )
-            played = self._play(shared, jax.tree.map(lambda x, wave=wave: x[wave], inputs))
-            fields = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), played)
+        for wave, fields in zip(waves, jax.device_get(played), strict=True):
+            fields = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), fields)
             task = np.repeat(request.tasks[wave.ravel()], request.group_size).astype(np.int32)
-            parts.append(Trajectory(prefix=self._prefix, task=task, **fields))
+            parts.append(Trajectory(prefix=self._controls.prefix, task=task, **fields))
         return concatenate(parts).take(np.arange(groups * request.group_size))
 
     def close(self) -> None:
@@ -65,9 +62,9 @@ class CompiledRollouts:
 
 
 @functools.cache
-def _pmapped(env: Environment, arch: Architecture, limits: Limits, devices: Devices) -> Any:
+def _pmapped(arch: Architecture, limits: Limits, devices: Devices) -> Any:
     def run(shared: tuple[Any, ...], groups: tuple[Any, ...]) -> dict[str, Any]:
-        return play(env, arch, limits, *shared, *groups)
+        return play(arch, limits, *shared, *groups)
 
     return jax.pmap(run, AXIS, in_axes=(None, 0), devices=devices)
 
@@ -81,24 +78,23 @@ class _Record(NamedTuple):
     length: jax.Array
     read: jax.Array
     hidden: jax.Array
-    cache: KV
+    cache: decoding.Cache
 
 
 class _Progress(NamedTuple):
     turn: jax.Array
     record: _Record
-    episodes: Episode
+    episodes: Any
     rewards: jax.Array
     end: jax.Array
 
 
 def play(
-    env: Environment,
     arch: Architecture,
     limits: Limits,
+    env: TokenEnv,
     variables: Variables,
-    symbols: Symbols,
-    prefix_tokens: jax.Array,
+    controls: Controls,
     temperature: jax.Array,
     tasks: Any,
     seeds: jax.Array,
@@ -108,14 +104,13 @@ def play(
     groups, size, _ = keys.shape
     rows, width = groups * size, limits.max_tokens
     keys = jax.random.wrap_key_data(keys.reshape(rows, -1))
-    extend = functools.partial(
-        sampling.extend, arch, variables, encode_prefix(arch, variables, prefix_tokens)
-    )
+    layers = decoding.unstack_layers(arch, variables, jnp.asarray(controls.prefix))
+    weights = decoding.with_layers(arch, variables, layers)
+    extend = functools.partial(decoding.extend, arch, weights)
 
     # Each group's first observation is read once, into the slots of its first member.
     slots = jnp.arange(rows * width).reshape(rows, width)
-    episodes, observations = jax.vmap(functools.partial(begin, env))(tasks, seeds)
-    opening = jax.vmap(observation_tokens, (None, 0))(symbols, observations)
+    episodes, opening = jax.vmap(env.begin)(tasks, seeds)
     record, fits = _append_reply(_blank(arch, groups, width, rows), opening)
     record = _read(extend, slots[::size], record, fits, min(opening.shape[1], width))
     cache, record = record.cache, record._replace(cache=None)  # type: ignore[arg-type]
@@ -130,11 +125,12 @@ def play(
         def next_token(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             i, record, speaking, said = carry
             record = _read(extend, slots, record, speaking, 1)
-            logits = record.hidden @ unembedding(arch, variables).T
+            logits = decoding.logits(arch, weights.unembedding, record.hidden)
             token, logp = sampling.sample(logits, noise[:, i], temperature)
             token = jnp.where(speaking, token, NOTHING)
             record = _append(record, token[:, None], logp[:, None], turn)
-            speaking &= (token != symbols.end) & (record.length < width) & (i + 1 < noise.shape[1])
+            has_room = (record.length < width) & (i + 1 < noise.shape[1])
+            speaking &= has_room & ~jnp.isin(token, controls.stops)
             return i + 1, record, speaking, said.at[:, i].set(token)
 
         start = 0, record, live, jnp.full(noise.shape, NOTHING)
@@ -145,24 +141,20 @@ def play(
         turn, record, episodes, rewards, end = progress
         live = end == _LIVE
         record, said = speak(_read(extend, slots, record, live, _READ_BLOCK), turn, live)
-        calls, errors = jax.vmap(parse_call, (None, 0))(symbols, said)
-        advanced, observations, reward = jax.vmap(functools.partial(advance, env))(
-            episodes, calls, errors
-        )
-        episodes = jax.vmap(_choose)(live, advanced, episodes)
+        outcome = jax.vmap(env.step)(episodes, said)
+        episodes = jax.vmap(_choose)(live, outcome.state, episodes)
 
-        closing = jnp.where((said == symbols.end).any(-1, keepdims=True), NOTHING, symbols.end)
-        reply = jnp.hstack(
-            [closing, jax.vmap(observation_tokens, (None, 0))(symbols, observations)]
-        )
+        stopped = jnp.isin(said, controls.stops).any(-1, keepdims=True)
+        reply = jnp.hstack([jnp.where(stopped, NOTHING, controls.end), outcome.reply])
         record, fits = _append_reply(record, jnp.where(live[:, None], reply, NOTHING))
-        out_of_turns = turn + 1 >= min(limits.max_turns, env.max_turns)
+        out_of_turns = outcome.truncated | (turn + 1 >= limits.max_turns)
         end = jnp.select(
-            [~live, episodes.terminated, jnp.full(rows, out_of_turns), ~fits],
+            [~live, outcome.terminated, out_of_turns, ~fits],
             [end, End.FINISHED.value, End.TURN_LIMIT.value, End.TOKEN_LIMIT.value],
             _LIVE,
         )
-        return _Progress(turn + 1, record, episodes, rewards.at[:, turn].set(reward * live), end)
+        rewards = rewards.at[:, turn].set(jnp.where(live, outcome.reward, 0))
+        return _Progress(turn + 1, record, episodes, rewards, end)
 
     start = _Progress(
         turn=jnp.int32(0),
@@ -172,7 +164,7 @@ def play(
         end=jnp.where(fits, _LIVE, End.TOKEN_LIMIT.value).astype(jnp.int32),
     )
     final = jax.lax.while_loop(lambda progress: (progress.end == _LIVE).any(), next_turn, start)
-    success, metrics = jax.vmap(functools.partial(judge, env))(final.episodes)
+    success, metrics = jax.vmap(env.judge)(final.episodes)
     fields = {name: getattr(final.record, name) for name in ("tokens", "logp", "turn", "length")}
     return fields | {
         "rewards": final.rewards,
@@ -191,7 +183,7 @@ def _blank(arch: Architecture, rows: int, width: int, cache_rows: int) -> _Recor
         length=zeros[:, 0],
         read=zeros[:, 0],
         hidden=jnp.zeros((rows, arch.width), jnp.float32),
-        cache=sampling.empty_cache(arch, cache_rows * width),
+        cache=decoding.empty_cache(arch, cache_rows * width),
     )
 
 
@@ -225,7 +217,7 @@ def _read(
     def read_block(record: _Record) -> _Record:
         count, places = unread(record), record.read[:, None] + jnp.arange(block)
         tokens = jnp.take_along_axis(record.tokens, places, 1, mode="clip")
-        hidden, cache = extend(record.cache, slots, record.read, tokens, count)
+        hidden, cache = extend(record.cache, decoding.Blocks(slots, record.read, tokens, count))
         hidden = jnp.where(count[:, None] > 0, hidden, record.hidden)
         return record._replace(read=record.read + count, hidden=hidden, cache=cache)
 

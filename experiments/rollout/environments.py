@@ -10,15 +10,17 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from tokenizers import Tokenizer
 
 from turnax.algos.trajectory import Host
-from turnax.envs.declaration import Environment
 from turnax.envs.registry import BUILT_IN, make
 from turnax.experiments import seeding
 from turnax.experiments.config.schema import EnvConfig
 from turnax.experiments.config.validation import checked
 from turnax.experiments.errors import UserError, describe, suggestion
 from turnax.experiments.plugins import is_plugin, load_plugin, parameters
+from turnax.experiments.rollout.symbols import symbol_view
+from turnax.experiments.rollout.token_env import TokenEnv
 
 TextEnv = gymnasium.Env[str, str]
 
@@ -37,7 +39,7 @@ class TaskEnv:
     max_turns: int | None
     task_ids: dict[str, Host]  # for each split, what `reset` is given for each of its tasks
     seed_is_task: bool  # the environment draws its task from the seed
-    declaration: Environment | None  # of a built-in environment, which can be compiled
+    token_view: Callable[[Tokenizer], TokenEnv] | None  # of one that can be compiled
 
     def num_tasks(self, split: str) -> int:
         return len(self.task_ids[split])
@@ -72,6 +74,7 @@ def open_environment(config: EnvConfig) -> TaskEnv:
             return checked(kind | None, value, f"{name}: {key}")
 
         num_tasks = read("num_tasks", int)
+        view = functools.partial(symbol_view, attribute(env, "declaration"))
         return TaskEnv(
             name=name,
             make=make_one,
@@ -82,7 +85,7 @@ def open_environment(config: EnvConfig) -> TaskEnv:
             max_turns=read("max_turns", int),
             task_ids=_split(name, num_tasks, read("num_eval_tasks", int)),
             seed_is_task=num_tasks is None,
-            declaration=attribute(env, "declaration") if name in BUILT_IN else None,
+            token_view=view if name in BUILT_IN else None,
         )
 
 

@@ -1,5 +1,6 @@
 """One episode of a gymnasium text environment, recorded as tokens."""
 
+import itertools
 import logging
 import math
 import numbers
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from turnax.algos.trajectory import End, Host, Trajectory
+from turnax.experiments import hosts
 from turnax.experiments.errors import UserError, describe
 from turnax.experiments.rollout.dialogue import Dialogue
 from turnax.experiments.rollout.environments import TextEnv
@@ -19,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 class Episode:
     def __init__(self, dialogue: Dialogue, env: TextEnv, start: Start) -> None:
-        self.dialogue, self.env, self.start, self.task = dialogue, env, start, start.task
+        self.dialogue, self.env, self.start = dialogue, env, start
         self.texts: list[str] = []  # the prompt, then each turn and the reply to it
         self.tokens: list[int] = []
         self.logp: list[float] = []
@@ -93,7 +95,7 @@ class Episode:
         self.turn += [turn] * len(tokens)
 
     def _lose(self, error: Exception) -> None:
-        _log.debug("the environment failed on task %d", self.task, exc_info=error)
+        _log.debug("the environment failed on task %d", self.start.task, exc_info=error)
         self.end, self.error, self.success = End.ENV_ERROR, describe(error), False
 
     def _checked(self, result: Any) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
@@ -117,13 +119,16 @@ class Episode:
         return observation, reward, bool(terminated), bool(truncated), info
 
 
-def report_losses(episodes: Sequence[Episode]) -> None:
-    if lost := [episode.error for episode in episodes if episode.error]:
-        if len(lost) == len(episodes):
+def report_problems(episodes: Sequence[Episode]) -> None:
+    """Of these episodes and of those that other hosts played with them."""
+    shares = hosts.gather([(episode.error, episode.judged) for episode in episodes])
+    errors, judged = zip(*itertools.chain(*shares), strict=True)
+    if lost := [error for error in errors if error]:
+        if len(lost) == len(errors):
             name = episodes[0].dialogue.env.name
             raise UserError(f"{name} failed in every episode, with {lost[0]}")
-        _log.warning("%d of %d episodes lost to %s", len(lost), len(episodes), lost[0])
-    if not any(episode.judged for episode in episodes):
+        _log.warning("%d of %d episodes lost to %s", len(lost), len(errors), lost[0])
+    if not any(judged):
         _log.warning("no episode reached an info with 'success', so all count as failures")
 
 
@@ -146,7 +151,7 @@ def to_trajectory(dialogue: Dialogue, episodes: Sequence[Episode]) -> Trajectory
         rewards=padded("rewards", limits.max_turns, 0, np.float32),
         success=np.array([episode.success for episode in episodes], bool),
         end=np.array([episode.end for episode in episodes], np.int32),
-        task=np.array([episode.task for episode in episodes], np.int32),
+        task=np.array([episode.start.task for episode in episodes], np.int32),
         metrics={
             name: np.array([e.metrics.get(name, np.nan) for e in episodes], np.float32)
             for name in names

@@ -8,12 +8,14 @@ import numpy as np
 
 from turnax.algos.policy.transformer import Variables
 from turnax.experiments import seeding
+from turnax.experiments.config.schema import RolloutConfig
+from turnax.experiments.devices import Devices
 from turnax.experiments.errors import UserError, describe, suggestion
 from turnax.experiments.rollout.dialogue import Dialogue
 from turnax.experiments.rollout.environments import attribute
-from turnax.experiments.rollout.episode import Episode, report_losses
-from turnax.experiments.rollout.hosted import HostedRollouts
+from turnax.experiments.rollout.episode import Episode, report_problems
 from turnax.experiments.rollout.request import Request, Start
+from turnax.experiments.rollout.sources import open_hosted
 
 # Plays a request, with each group from its own start.
 Player = Callable[[Request, Sequence[Start]], list[Episode]]
@@ -29,9 +31,9 @@ def demonstrator(dialogue: Dialogue, name: str) -> Player:
 
 @contextlib.contextmanager
 def policy_player(
-    dialogue: Dialogue, variables: Variables, parallel: int | None
+    dialogue: Dialogue, variables: Variables, config: RolloutConfig, devices: Devices, most: int
 ) -> Iterator[Player]:
-    with contextlib.closing(HostedRollouts(dialogue, parallel)) as rollouts:
+    with contextlib.closing(open_hosted(dialogue, config, devices, most)) as rollouts:
         yield functools.partial(rollouts.episodes, variables)
 
 
@@ -46,7 +48,7 @@ def _demonstrate(
                 while episode.end is None:
                     _take_turn(episode, name, rng)
                 episodes.append(episode)
-    report_losses(episodes)
+    report_problems(episodes)
     return episodes
 
 

@@ -29,6 +29,11 @@ class Request:
     group_size: int
     temperature: float
     seed: seeding.Seed
+    repeats: Host | None = None  # of part of a larger request: how often each task came before
+
+    def take(self, groups: Host) -> "Request":
+        """Some of the groups, with the randomness that they have here."""
+        return dataclasses.replace(self, tasks=self.tasks[groups], repeats=self._repeats()[groups])
 
     def starts(self) -> list[Start]:
         pairs = zip(self.tasks.tolist(), self.env_seeds().tolist(), strict=True)
@@ -48,7 +53,8 @@ class Request:
         return np.asarray(keys).reshape(len(self.tasks), size, -1)
 
     def _repeats(self) -> Host:
-        """How often each task came before."""
+        if self.repeats is not None:
+            return self.repeats
         seen: collections.Counter[int] = collections.Counter()
         repeats = np.zeros(len(self.tasks), np.int32)
         for i, task in enumerate(self.tasks.tolist()):

@@ -1,13 +1,61 @@
-"""Picks the fastest source of rollouts that a model and an environment allow."""
+"""Picks the fastest source of rollouts that a model and an environment allow, and its size."""
 
+import jax
+import numpy as np
+
+from turnax.algos.policy.transformer import Variables
+from turnax.algos.trajectory import Trajectory, concatenate
+from turnax.experiments import hosts
+from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.devices import Devices
 from turnax.experiments.rollout.compiled import CompiledRollouts
 from turnax.experiments.rollout.dialogue import Dialogue
 from turnax.experiments.rollout.hosted import HostedRollouts
-from turnax.experiments.rollout.request import Rollouts
+from turnax.experiments.rollout.request import Request, Rollouts
+
+_CPU_CACHE_BYTES = 1.6e9
 
 
-def open_rollouts(dialogue: Dialogue, parallel: int | None, devices: Devices) -> Rollouts:
-    if dialogue.env.declaration is not None and dialogue.knows_symbols:
-        return CompiledRollouts(dialogue, parallel or 1024, devices)
-    return HostedRollouts(dialogue, parallel)
+def open_rollouts(
+    dialogue: Dialogue, config: RolloutConfig, devices: Devices, most: int
+) -> Rollouts:
+    """`most` is the number of episodes in the largest request that is expected."""
+    source: Rollouts
+    if dialogue.env.token_view is not None and dialogue.knows_symbols:
+        env = dialogue.env.token_view(dialogue.chat.tokenizer)
+        parallel = config.parallel or (256 if devices[0].platform == "cpu" else 4096) * len(devices)
+        source = CompiledRollouts(dialogue, env, parallel, devices)
+    else:
+        source = open_hosted(dialogue, config, devices, -(-most // jax.process_count()))
+    return source if jax.process_count() == 1 else _OverHosts(source)
+
+
+def open_hosted(
+    dialogue: Dialogue, config: RolloutConfig, devices: Devices, most: int
+) -> HostedRollouts:
+    arch = dialogue.model.arch
+    token_bytes = (
+        2 * arch.layers * arch.kv_heads * arch.head_dim * np.dtype(arch.arithmetic.dtype).itemsize
+    )
+    memory = (devices[0].memory_stats() or {}).get("bytes_limit")
+    budget = memory / 4 * len(devices) if memory else _CPU_CACHE_BYTES
+    fit = int(budget / (token_bytes * dialogue.limits.max_tokens))
+    parallel = config.parallel or min(max(fit, 8), 256 * len(devices))
+    return HostedRollouts(dialogue, min(parallel, most), config.threads, devices)
+
+
+class _OverHosts:
+    """Each host plays some of the groups, and all get the whole batch."""
+
+    def __init__(self, source: Rollouts) -> None:
+        self._source = source
+
+    def __call__(self, variables: Variables, request: Request) -> Trajectory:
+        groups = len(request.tasks)
+        # A host without a group plays a copy, to keep in step with the rest.
+        places = np.arange(max(groups, jax.process_count())) % groups
+        own = self._source(variables, request.take(places[hosts.own_share(len(places))]))
+        return concatenate(hosts.gather(own)).take(np.arange(groups * request.group_size))
+
+    def close(self) -> None:
+        self._source.close()

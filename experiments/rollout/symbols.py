@@ -1,23 +1,24 @@
 """A declared environment's calls and observations as token ids, in JAX.
 
-This is `turnax.envs.text` for a tokenizer in which each symbol is one token.
+This is `turnax.envs.text` for a tokenizer in which each symbol is one token. It gives the tokens
+that hosted rollouts would, as long as calls are spelled in whole symbols.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from tokenizers import Tokenizer
 
 from turnax.algos.trajectory import Host
 from turnax.envs import text
 from turnax.envs.declaration import ABSENT, Call, Environment
-from turnax.envs.episode import BAD_ARGUMENTS, MALFORMED
+from turnax.envs.episode import BAD_ARGUMENTS, MALFORMED, Episode, advance, begin, judge
 from turnax.experiments.models.tiny import ASSISTANT, END
-
-NOTHING = -1  # in place of a token
+from turnax.experiments.rollout.token_env import NOTHING, Outcome
 
 
 class Symbols(NamedTuple):
@@ -26,6 +27,32 @@ class Symbols(NamedTuple):
     arguments: Host  # [tools, parameters, choices]
     assistant: Host  # []
     end: Host  # []
+
+
+class SymbolView(struct.PyTreeNode):
+    """The environment as compiled rollouts play it."""
+
+    env: Environment = struct.field(pytree_node=False)
+    symbols: Symbols
+
+    def tasks(self, split: str) -> Any:
+        return self.env.tasks[split]
+
+    def begin(self, task: Any, seed: jax.Array) -> tuple[Episode, jax.Array]:
+        episode, observation = begin(self.env, task, seed)
+        return episode, observation_tokens(self.symbols, observation)
+
+    def step(self, state: Episode, said: jax.Array) -> Outcome:
+        state, observation, reward = advance(self.env, state, *parse_call(self.symbols, said))
+        reply = observation_tokens(self.symbols, observation)
+        return Outcome(state, reply, reward, state.terminated, state.turns >= self.env.max_turns)
+
+    def judge(self, state: Episode) -> tuple[jax.Array, dict[str, jax.Array]]:
+        return judge(self.env, state)
+
+
+def symbol_view(env: Environment, tokenizer: Tokenizer) -> SymbolView:
+    return SymbolView(env, read_symbols(env, tokenizer))
 
 
 def read_symbols(env: Environment, tokenizer: Tokenizer) -> Symbols:

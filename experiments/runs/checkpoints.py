@@ -74,4 +74,9 @@ class Checkpoints:
 
 
 def _checkpointer() -> Any:
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    host = jax.process_index()  # acts alone: by default orbax would wait for all the others
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
+    )
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

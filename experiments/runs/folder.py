@@ -15,7 +15,7 @@ import filelock
 from turnax.experiments.config.loading import flatten, from_dict, to_dict
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.yaml_files import dump_yaml, read_yaml
-from turnax.experiments.devices import Devices
+from turnax.experiments.devices import Devices, on_all_hosts
 from turnax.experiments.errors import UserError
 from turnax.experiments.files import PARTIAL, atomic, read_json_object, remove, write_text
 from turnax.experiments.models.model import Model, read_model
@@ -35,7 +35,15 @@ _LIBRARIES = [
     "transformers",
 ]
 # These change how a run is carried out, and not what it is.
-_FREE_KEYS = ("devices", "checkpoint_every", "micro_batch_tokens", "rollout.parallel", "wandb.")
+_FREE_KEYS = (
+    "devices",
+    "checkpoint_every",
+    "micro_batch_tokens",
+    "precision",
+    "rollout.parallel",
+    "rollout.threads",
+    "wandb.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +126,7 @@ def new_info(devices: Devices, base_weights: str) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "commit": _commit(),
         "versions": versions,
-        "devices": [f"{device.platform}: {device.device_kind}" for device in devices],
+        "devices": [f"{d.platform}: {d.device_kind}" for d in on_all_hosts(devices)],
         "base_weights": base_weights,
     }
 

@@ -14,7 +14,8 @@ from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host
 from turnax.algos.update import AXIS, Batch, Optimizer, TrainState
-from turnax.experiments.devices import Devices
+from turnax.experiments import hosts
+from turnax.experiments.devices import Devices, on_all_hosts
 
 _BLOCK = 32  # tokens that attend as one block
 
@@ -38,7 +39,8 @@ def trained_rows(prefix: Host, tokens: Host, turn: Any, **targets: Any) -> Rows:
 class Learner:
     def __init__(self, arch: Architecture, devices: Devices, micro_batch_tokens: int) -> None:
         self.devices, self._micro_batch_tokens = devices, micro_batch_tokens
-        self._update, self._score = _pmapped(arch, devices)
+        self.shares = len(on_all_hosts(devices))
+        self._update, self._score = _pmapped(arch, on_all_hosts(devices))
 
     def update(
         self,
@@ -59,14 +61,16 @@ class Learner:
         """The log-probs of the trained tokens, `[rows, T]`."""
         bare = rows._replace(targets=Targets(rows.targets.turn))
         logp = self._score(variables, self.batch(bare, temperature, together))
-        return np.asarray(logp).reshape(rows.tokens.shape)
+        return np.concatenate(hosts.gather(np.asarray(logp))).reshape(rows.tokens.shape)
 
     def batch(self, rows: Rows, temperature: float, together: int = 1) -> Batch:
-        """A first axis of devices, each with a run of neighbouring rows."""
+        """A first axis of this host's devices, each with a run of neighbouring rows."""
         tokens = max(self._micro_batch_tokens, together * rows.tokens.shape[1])
         packing = Packing(-(-tokens // _BLOCK) * _BLOCK, _BLOCK, together)
         shares = []
-        for index in np.split(np.arange(len(rows.tokens)), len(self.devices)):
+        for index in np.split(np.arange(len(rows.tokens)), self.shares)[
+            hosts.own_share(self.shares)
+        ]:
             share = rows.take(index)
             packed = pack(
                 share.tokens, np.asarray(share.targets.mask) & share.needed[:, None], packing

@@ -1,10 +1,12 @@
 """The one training loop. A run is a list of stages, and can resume in the middle of any."""
 
+import contextlib
 import dataclasses
 import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,11 +16,14 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host
 from turnax.algos.update import TrainState
+from turnax.experiments import hosts
 from turnax.experiments.analysis.curve import plot_learning_curve
 from turnax.experiments.analysis.transcript import transcript
 from turnax.experiments.config.advice import pointless_choices
+from turnax.experiments.config.loading import flatten, to_dict
 from turnax.experiments.config.schema import Config
-from turnax.experiments.devices import choose_devices, replicate
+from turnax.experiments.devices import Devices, choose_devices, replicate
+from turnax.experiments.errors import UserError
 from turnax.experiments.evaluation.held_out import evaluate_policy
 from turnax.experiments.files import write_text
 from turnax.experiments.models.weights import fingerprint
@@ -40,13 +45,20 @@ _SHOWN = "train/loss", "preference/accuracy", "rollout/reward/mean", "eval/succe
 
 
 def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row]:
-    """Trains, or resumes the same run in `out`. Returns the rows of its `metrics.jsonl`."""
-    devices = choose_devices(config.devices)
-    for warning in pointless_choices(config):
+    """Trains, or resumes the same run in `out`. Returns the rows of its `metrics.jsonl`.
+
+    After `jax.distributed.initialize`, every host calls this with the same arguments.
+    """
+    devices, writes = choose_devices(config.devices), hosts.is_first()
+    for warning in pointless_choices(config) if writes else ():
         _log.warning("warning: %s", warning)
-    with claim(Path(out), config) as folder:
+    with hosts.failing_together(), contextlib.ExitStack() as stack:
+        folder = RunFolder(Path(out).resolve())
+        if writes:
+            stack.enter_context(claim(Path(out), config))
         checkpoints = Checkpoints(folder.path, list(config.plan))
         resumed = next(reversed(checkpoints.positions()), None)
+        _check_hosts_agree(config, devices, resumed)
         env = open_environment(config.env) if config.env else None
         if resumed:
             (model, variables), info = policies.trained_policy(folder), folder.info()
@@ -56,20 +68,37 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
         state = replicate(TrainState(*policies.split_weights(variables), None), devices)
         del variables
 
-        with Agent(config, model, env, devices) as agent:
-            stages = {name: STAGES[name](agent) for name in _unfinished(config, resumed)}
-            # Only now that everything has been checked.
+        agent = stack.enter_context(Agent(config, model, env, devices))
+        stages = {name: STAGES[name](agent) for name in _unfinished(config, resumed)}
+        hosts.meet()
+        writer = None
+        if writes:  # only now that everything has been checked
             folder.describe(config, info, None if resumed else model)
-            with open_log(folder.path, config, resumed) as log, logging_redirect_tqdm():
-                loop = _Loop(agent, folder, checkpoints, log, progress, state)
-                del state
-                for name in list(stages):
-                    at = resumed if resumed and resumed.stage == name else None
-                    loop.run(name, stages.pop(name), at)
+            writer = _Writer(folder, stack.enter_context(open_log(folder.path, config, resumed)))
+        stack.enter_context(logging_redirect_tqdm())
+        loop = _Loop(agent, checkpoints, writer, progress and writes, state)
+        del state
+        for name in list(stages):
+            loop.run(name, stages.pop(name), resumed if resumed and resumed.stage == name else None)
 
-        rows = read_metrics(folder.path)
-        plot_learning_curve(rows, folder.path / "learning_curve.png")
-        return rows
+        rows = []
+        if writes:
+            rows = read_metrics(folder.path)
+            plot_learning_curve(rows, folder.path / "learning_curve.png")
+        return hosts.from_first(rows)
+
+
+def _check_hosts_agree(config: Config, devices: Devices, resumed: Position | None) -> None:
+    own = flatten(to_dict(config)) | {"the number of devices": len(devices)}
+    seen = hosts.gather((own, resumed))
+    for index, (other, position) in enumerate(seen):
+        if keys := [key for key in seen[0][0] | other if seen[0][0].get(key) != other.get(key)]:
+            raise UserError(f"hosts 0 and {index} differ in {keys[0]}")
+        if position != seen[0][1]:
+            raise UserError(
+                f"the latest checkpoint is {seen[0][1]} on host 0 and {position} on host {index}. "
+                "To resume, --out must be a folder that all hosts share."
+            )
 
 
 def _unfinished(config: Config, resumed: Position | None) -> list[str]:
@@ -79,12 +108,16 @@ def _unfinished(config: Config, resumed: Position | None) -> list[str]:
     return names[names.index(resumed.stage) + (resumed.step == config.plan[resumed.stage]) :]
 
 
+class _Writer(NamedTuple):
+    folder: RunFolder
+    log: Callable[[Row], None]
+
+
 @dataclasses.dataclass
 class _Loop:
     agent: Agent
-    folder: RunFolder
     checkpoints: Checkpoints
-    log: Callable[[Row], None]
+    writer: _Writer | None  # on the first host
     progress: bool
     state: TrainState
 
@@ -111,6 +144,7 @@ class _Loop:
             desc=name, total=steps, initial=max(first - 1, 0), disable=not self.progress
         ) as bar:
             for step in range(first, steps + 1):
+                hosts.meet()
                 started = time.perf_counter()
                 metrics: Metrics = {}
                 if step:
@@ -119,9 +153,9 @@ class _Loop:
                 if self._evaluates(name, step):
                     per_task, measured = self._evaluate(baseline if step else None)
                     baseline, metrics = baseline if step else per_task, metrics | measured
-                if metrics:
-                    self.log({"stage": name, "step": step} | metrics)
-                if step % config.checkpoint_every == 0 or step == steps:
+                if self.writer and metrics:
+                    self.writer.log({"stage": name, "step": step} | metrics)
+                if self.writer and (step % config.checkpoint_every == 0 or step == steps):
                     self.checkpoints.save(
                         Position(name, step),
                         weights=self.state.trained,
@@ -153,7 +187,9 @@ class _Loop:
         result = evaluate_policy(
             self.agent.rollouts, self.state.variables, dialogue.env, self.agent.config.eval
         )
-        write_text(self.folder.path / "episode.txt", transcript(dialogue.chat, result.episodes))
+        if self.writer:
+            text = transcript(dialogue.chat, result.episodes)
+            write_text(self.writer.folder.path / "episode.txt", text)
         return result.per_task, result.metrics(baseline) | {
             "time/eval": time.perf_counter() - started
         }

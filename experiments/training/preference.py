@@ -7,7 +7,7 @@ import numpy as np
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host
 from turnax.algos.update import TrainState
-from turnax.experiments import seeding
+from turnax.experiments import hosts, seeding
 from turnax.experiments.data.collecting import Segment, collect_pairs
 from turnax.experiments.data.examples import Dataset, checksum, read_examples
 from turnax.experiments.errors import UserError
@@ -40,7 +40,7 @@ class PreferenceStage:
         if not (config.data or agent.config.env):
             raise UserError("there are no pairs to learn from: set preference.data, or env")
         if config.demonstrator:
-            demonstrator(agent.dialogue, config.demonstrator)
+            demonstrator(agent.dialogue, config.demonstrator)  # a wrong name fails now
         self._read = (
             read_examples(config.data, agent.model, config, pairs=True) if config.data else []
         )
@@ -49,7 +49,8 @@ class PreferenceStage:
     def begin(self, reference: Variables | None) -> Memory:
         assert reference is not None
         played = [] if self._read else played_pairs(self._agent, reference)
-        self._data = Dataset(self._read + [side.example() for pair in played for side in pair])
+        sides = hosts.from_first([side.example() for pair in played for side in pair])
+        self._data = Dataset(self._read + sides)
         if self._algo.loss == "dmpo" and self._data.most_turns == 1:
             _log.warning("warning: no side of a pair trains more than one turn, so DMPO is DPO")
 
@@ -96,7 +97,8 @@ def played_pairs(agent: Agent, variables: Variables) -> list[tuple[Segment, Segm
     rest = dialogue.env.num_tasks("train"), config, agent.config.seed
     if config.demonstrator:
         return collect_pairs(demonstrator(dialogue, config.demonstrator), *rest)
-    with policy_player(dialogue, variables, agent.config.rollout.parallel) as play:
+    devices, most = agent.learner.devices, config.tasks * config.group_size
+    with policy_player(dialogue, variables, agent.config.rollout, devices, most) as play:
         return collect_pairs(play, *rest)
 
 

@@ -10,17 +10,16 @@ import numpy as np
 from turnax.algos.objectives import Likelihood
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.update import TrainState
-from turnax.experiments import seeding
+from turnax.experiments import hosts, seeding
 from turnax.experiments.config.schema import PolicyConfig, RolloutConfig
 from turnax.experiments.data.collecting import Segment, collect_demonstrations
 from turnax.experiments.data.examples import Dataset, Example, checksum, encode, read_examples
-from turnax.experiments.devices import replicate
 from turnax.experiments.errors import UserError
 from turnax.experiments.rollout.dialogue import Dialogue
 from turnax.experiments.rollout.players import demonstrator, policy_player
 from turnax.experiments.rollout.summary import Metrics
 from turnax.experiments.runs.policies import load_policy
-from turnax.experiments.training.agent import Agent
+from turnax.experiments.training.agent import Agent, on_devices
 from turnax.experiments.training.learner import trained_rows
 from turnax.experiments.training.stage import (
     Memory,
@@ -47,7 +46,7 @@ class SFT:
             for path, threshold in [(config.data, config.min_reward), (config.general_data, None)]
         )
         self._files = checksum(own + general)
-        own += [self._example(segment) for segment in demonstrations(agent)]
+        own += hosts.from_first([self._example(segment) for segment in demonstrations(agent)])
         self._data, self._sizes = Dataset(own + general), (len(own), len(general))
 
     def begin(self, reference: Variables | None) -> Memory:
@@ -100,8 +99,9 @@ def demonstrations(agent: Agent) -> list[Segment]:
             if model.files == agent.model.files
             else RolloutConfig(max_turns=rollout.max_turns)
         )
-        variables = replicate(variables, agent.learner.devices)
-        with policy_player(Dialogue(model, env, limits), variables, rollout.parallel) as play:
+        devices = agent.learner.devices
+        dialogue = Dialogue(on_devices(model, agent.config, devices), env, limits)
+        with policy_player(dialogue, variables, rollout, devices, config.episodes) as play:
             segments += collect_demonstrations(
                 play, env.num_tasks("train"), config, agent.config.seed
             )

@@ -68,7 +68,7 @@ def copy_weights(variables: Variables) -> Variables:
 
 
 def check_divides(rows: int, what: str, agent: Agent) -> None:
-    if rows % (devices := len(agent.learner.devices)):
+    if rows % (devices := agent.learner.shares):
         raise UserError(f"{devices} devices do not divide a batch of {rows} ({what})")
 
 

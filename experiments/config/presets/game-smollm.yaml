@@ -8,22 +8,19 @@ policy:
   lora_rank: 16
   lora_alpha: 32
 algo: grpo
-steps: 4
+steps: 14
 checkpoint_every: 2
-micro_batch_tokens: 256
 sft:
   demonstrator: trainee
-  steps: 24
-  schedule: constant
+  steps: 40
   b2: 0.9  # so that the first steps' large gradients are soon forgotten
   batch_size: 8
-  episodes: 384
+  episodes: 320
 rl:
-  tasks: 12
+  tasks: 8
   minibatches: 2
 rollout:
   turn_tokens: 24
   max_tokens: 256
-  parallel: 128
 eval:
   every: 0

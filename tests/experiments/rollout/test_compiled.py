@@ -12,7 +12,8 @@ from turnax.experiments.devices import replicate
 from turnax.experiments.rollout.compiled import CompiledRollouts
 from turnax.experiments.rollout.hosted import HostedRollouts
 from turnax.experiments.rollout.request import Request
-from turnax.experiments.rollout.symbols import NOTHING, parse_call, read_symbols
+from turnax.experiments.rollout.symbols import parse_call, read_symbols
+from turnax.experiments.rollout.token_env import NOTHING
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
 
@@ -46,7 +47,7 @@ def test_compiled_and_hosted_rollouts_are_the_same_token_for_token(quick_run, ov
 
 def test_calls_spelled_in_symbols_parse_as_their_text_does():
     agent, _ = agent_and_weights(quick_config())
-    env, chat = agent.dialogue.env.declaration, agent.dialogue.chat
+    env, chat = agent.dialogue.env.make().declaration, agent.dialogue.chat
     symbols = read_symbols(env, chat.tokenizer)
     ids = {*symbols.tools, *symbols.arguments.ravel(), symbols.fields[0, 0]} - {NOTHING}
     turns = [

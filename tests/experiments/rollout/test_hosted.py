@@ -17,6 +17,8 @@ REQUEST = Request("train", np.arange(4), 8, 1.0, (0, "rl", 1))
 class Scripted:
     """In place of the engine: says the given tokens in order, and keeps what it was fed."""
 
+    devices = rows_per_device = 1
+
     def __init__(self, tokens):
         self.tokens, self.context = iter(tokens), []
         self.open = self.close = self.clear = lambda *_: None
@@ -41,7 +43,7 @@ def scripted(llama_folder):
         said = [i for piece in pieces for i in encode(piece).ids]
         engine = agent.rollouts.engine = Scripted(said)
         episode = agent.rollouts({}, Request("train", np.array([0]), 1, 1.0, (0,)))
-        return episode, said, engine.context, agent.rollouts._envs[0].messages
+        return episode, said, engine.context, agent.rollouts.seat(0).env.messages
 
     return play
 

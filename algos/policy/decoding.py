@@ -1,0 +1,116 @@
+"""The transformer with a KV cache, a layer at a time.
+
+Training scans over stacked layers, and XLA copies each layer's weights out of the stack. With the
+few tokens of a decoding pass that copy costs more than the arithmetic. So here the layers are taken
+apart once for a whole batch of rollouts.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.attention import KV, View
+from turnax.algos.policy.lora import merge_adapters
+from turnax.algos.policy.products import product
+from turnax.algos.policy.transformer import (
+    Context,
+    Layer,
+    RMSNorm,
+    Variables,
+    encode_prefix,
+    rotation_at,
+    unembedding,
+)
+
+Cache = list[KV]  # by layer
+
+
+class LayerWeights(NamedTuple):
+    variables: Variables
+    prefix: KV | None
+
+
+class Weights(NamedTuple):
+    """A policy that has read the shared prefix, ready to decode."""
+
+    embedding: jax.Array
+    layers: list[LayerWeights]
+    norm: Variables
+    unembedding: jax.Array
+
+
+class Blocks(NamedTuple):
+    """Block i adds `tokens[i, :count[i]]` to a context with `start[i]` tokens in the cache."""
+
+    slots: jax.Array  # [blocks, T] the cache slot of each position of that context
+    start: jax.Array  # [blocks]
+    tokens: jax.Array  # [blocks, tokens]
+    count: jax.Array  # [blocks]
+
+
+def unstack_layers(
+    arch: Architecture, variables: Variables, prefix: jax.Array
+) -> list[LayerWeights]:
+    if arch.arithmetic.dtype == "float32":  # bfloat16 would round small adapters away
+        variables = merge_adapters(arch, variables)
+    stacked = LayerWeights(
+        {name: tree["layers"] for name, tree in variables.items()},
+        encode_prefix(arch, variables, prefix),
+    )
+    stacked = jax.tree.map(lambda x: x.astype(arch.arithmetic.dtype) if x.ndim > 2 else x, stacked)
+    return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(arch.layers)]
+
+
+def with_layers(arch: Architecture, variables: Variables, layers: list[LayerWeights]) -> Weights:
+    """Apart from `unstack_layers`, so that a caller can jit that and not copy the embeddings."""
+    params, table = variables["params"], unembedding(arch, variables).astype(arch.arithmetic.dtype)
+    return Weights(params["embed_tokens"]["weight"], layers, {"params": params["norm"]}, table)
+
+
+def empty_cache(arch: Architecture, slots: int) -> Cache:
+    shape = arch.kv_heads, slots, arch.head_dim
+    return [
+        KV(*(jnp.zeros(shape, arch.arithmetic.dtype) for _ in "kv")) for _ in range(arch.layers)
+    ]
+
+
+def extend(
+    arch: Architecture, weights: Weights, cache: Cache, blocks: Blocks
+) -> tuple[jax.Array, Cache]:
+    """The hidden state after each block's last token, and the cache with the blocks in it."""
+    x, context = embed(arch, weights.embedding, weights.layers[0].prefix, blocks)
+    cache = list(cache)
+    for i, layer in enumerate(weights.layers):
+        x, cache[i] = run_layer(arch, layer, cache[i], x, context)
+    return last_hidden(arch, weights.norm, x, blocks.count), cache
+
+
+def embed(
+    arch: Architecture, embedding: jax.Array, prefix: KV | None, blocks: Blocks
+) -> tuple[jax.Array, Context]:
+    slots, start, tokens, count = blocks
+    offsets = jnp.arange(tokens.shape[1])
+    positions, real = start[:, None] + offsets, offsets < count[:, None]
+    visible = real[..., None] & (jnp.arange(slots.shape[1]) <= positions[..., None])
+    own = jnp.take_along_axis(slots, positions, 1, mode="clip")
+    write = jnp.where(real, own, jnp.iinfo(jnp.int32).max).ravel()
+    rotation = rotation_at(arch, positions + (0 if prefix is None else prefix.keys.shape[1]))
+    return embedding[tokens.ravel()], Context(View(slots, visible), rotation, write)
+
+
+def run_layer(
+    arch: Architecture, weights: LayerWeights, cache: KV, x: jax.Array, context: Context
+) -> tuple[jax.Array, KV]:
+    result: Any = Layer(arch).apply(weights.variables, x, weights.prefix, cache, context)
+    return result[0], result[1]
+
+
+def last_hidden(arch: Architecture, norm: Variables, x: jax.Array, count: jax.Array) -> jax.Array:
+    last = x.reshape(len(count), -1, arch.width)[jnp.arange(len(count)), jnp.maximum(count - 1, 0)]
+    return jnp.asarray(RMSNorm(arch.norm_eps).apply(norm, last))
+
+
+def logits(arch: Architecture, unembedding: jax.Array, hidden: jax.Array) -> jax.Array:
+    return product("nd,vd->nv", hidden, unembedding, arch.arithmetic.dtype)

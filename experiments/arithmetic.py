@@ -1,0 +1,79 @@
+"""Picks the precision and the attention kernel that suit a model on a kind of device."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from turnax.algos.policy.architecture import Architecture, Arithmetic, FusedAttention, Precision
+from turnax.algos.policy.attention import KV, attend
+from turnax.algos.policy.fused_attention import attend_fused
+from turnax.algos.policy.transformer import causal
+from turnax.experiments.errors import describe
+
+_log = logging.getLogger(__name__)
+_KERNELS: dict[str, FusedAttention] = {"gpu": "cudnn", "tpu": "splash"}
+
+
+def preferred_arithmetic(
+    arch: Architecture, precision: Precision | Literal["auto"], platform: str
+) -> Arithmetic:
+    on_cpu = platform == "cpu"
+    if precision == "auto":
+        pays = not on_cpu or (not arch.is_small and {"avx512_bf16", "amx_bf16"} & cpu_flags())
+        precision = "bfloat16" if pays else "float32"
+    kernel = _KERNELS.get(platform) if precision == "bfloat16" else None
+    return Arithmetic(precision, tile=64 if on_cpu else 512, fused_attention=kernel)
+
+
+def choose_arithmetic(
+    arch: Architecture, precision: Precision | Literal["auto"], device: Any
+) -> Arithmetic:
+    """What is preferred there, less a kernel that fails a trial on the device."""
+    how = preferred_arithmetic(arch, precision, device.platform)
+    if how.fused_attention and (problem := _try_kernel(arch, how, device)):
+        _log.warning("warning: %s attention is not used: %s", how.fused_attention, problem)
+        return dataclasses.replace(how, fused_attention=None)
+    return how
+
+
+def cpu_flags() -> frozenset[str]:
+    """The instruction sets of this machine, where Linux lists them."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith(("flags", "Features")):
+                return frozenset(line.split()[2:])
+    return frozenset()
+
+
+@functools.cache
+def _try_kernel(arch: Architecture, how: Arithmetic, device: Any) -> str | None:
+    """Kernels refuse some head sizes, devices and drivers, and only say so when they run."""
+    tokens, rng = 160, np.random.default_rng(0)
+    queries = rng.standard_normal((1, tokens, arch.heads, arch.head_dim), np.float32)
+    pools = rng.standard_normal((2, 2, arch.kv_heads, tokens, arch.head_dim), np.float32)
+    inputs = jax.device_put((queries, KV(*pools[0]), KV(*pools[1])), device)
+
+    def run(attention: Any) -> Any:
+        def both_ways(queries: jax.Array, pool: KV, prefix: KV) -> Any:
+            view = causal(queries[0, :, 0, 0]).view
+            out, backward = jax.vjp(
+                lambda q, own, shared: attention(q, own, view, shared, how),
+                *(queries, pool, prefix),
+            )
+            return out, backward(queries)
+
+        return jax.tree.leaves(jax.device_get(jax.jit(both_ways)(*inputs)))
+
+    try:
+        results = run(attend_fused)
+    except Exception as error:  # each layer between here and the driver has its own kinds
+        return describe(error)
+    pairs = zip(results, run(attend), strict=True)
+    agrees = all(np.linalg.norm(a - b) < 0.05 * np.linalg.norm(b) for a, b in pairs)
+    return None if agrees else "its results differ from plain attention's"

@@ -1,0 +1,28 @@
+"""Keeps compiled programs on disk, so that a second run of the same shapes starts sooner."""
+
+import os
+import zlib
+from pathlib import Path
+
+import jax
+
+from turnax.experiments.arithmetic import cpu_flags
+
+_MAX_BYTES = 2 * 10**9
+
+
+def use_compilation_cache() -> None:
+    """Unless the user has named a folder to JAX, or the usual place cannot be written."""
+    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
+        return
+    # The machines of a cluster share a home, and one's code may use instructions another lacks.
+    machine = f"{zlib.crc32(' '.join(sorted(cpu_flags())).encode()):08x}"
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "turnax", machine)
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

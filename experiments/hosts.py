@@ -1,0 +1,104 @@
+"""Several hosts that train one run, joined by `jax.distributed`. One host is the simplest case.
+
+Every host runs the same program on the same batch. They divide the rollouts and the update, and the
+first host alone writes. All of them must call these functions in the same order.
+"""
+
+import contextlib
+import ipaddress
+import pickle
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from turnax.experiments.errors import UserError, describe
+
+T = TypeVar("T")
+
+_CHUNK = 2**18  # bytes in one exchange; one size, so that it compiles once
+
+
+class _SharedError(UserError):
+    """A mistake that every host already knows of."""
+
+
+def join(coordinator: str | None, count: int | None, index: int | None) -> None:
+    """Waits for the other hosts. On Slurm and on TPU pods, JAX finds what is not given."""
+    options: dict[str, Any] = {}
+    if count is not None and index is not None and not 0 <= index < count:
+        raise UserError(f"the host index must be from 0 to {count - 1}, not {index}")
+    if coordinator is not None:
+        name, _, port = coordinator.rpartition(":")
+        if not (name and port.isdigit() and int(port) < 2**16):
+            raise UserError(f"the coordinator must be HOST:PORT, not {coordinator!r}")
+        if _is_loopback(name):  # by default it would listen on every interface
+            options["coordinator_bind_address"] = coordinator
+    if None not in (coordinator, count, index):
+        options["cluster_detection_method"] = "deactivate"
+    try:
+        jax.distributed.initialize(coordinator, count, index, **options)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"cannot join the other hosts ({describe(error)}). Outside Slurm and TPU pods, "
+            "give --coordinator, --hosts and --host-index."
+        ) from None
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def own_share(size: int) -> slice:
+    """This host's run of `size` items. The shares follow the order of the hosts."""
+    index, count = jax.process_index(), jax.process_count()
+    return slice(size * index // count, size * (index + 1) // count)
+
+
+def gather(value: T) -> list[T]:
+    """Every host's value."""
+    values = _exchange(value)
+    for index, other in enumerate(values):
+        if isinstance(other, UserError):
+            raise _SharedError(f"on host {index}: {other}")
+    return values
+
+
+def from_first(value: T) -> T:
+    """The first host's value, where the others' might differ from it."""
+    return gather(value)[0]
+
+
+def meet() -> None:
+    """Waits for every host, and raises any mistake that one of them has met."""
+    gather(None)
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Passes a `UserError` on to the other hosts, which would otherwise wait for this one."""
+    try:
+        yield
+    except _SharedError:
+        raise
+    except UserError as error:
+        _exchange(UserError(str(error)))
+        raise
+
+
+def _exchange(value: Any) -> list[Any]:
+    if jax.process_count() == 1:
+        return [value]
+    data = pickle.dumps(value)  # the hosts of one job trust each other
+    size = int(process_allgather(np.int32(-(-len(data) // _CHUNK))).max())
+    chunks = np.frombuffer(data.ljust(size * _CHUNK), np.uint8).reshape(size, _CHUNK)
+    return [pickle.loads(row.tobytes()) for row in np.hstack([*map(process_allgather, chunks)])]
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name.strip("[]")).is_loopback
+    except ValueError:
+        return name == "localhost"

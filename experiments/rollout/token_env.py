@@ -1,0 +1,30 @@
+"""What compiled rollouts ask of an environment: token ids in and out, in pure JAX."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+NOTHING = -1  # in place of a token
+
+
+class Outcome(NamedTuple):
+    state: Any
+    reply: jax.Array
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+
+
+class TokenEnv(Protocol):
+    """A pytree that plays one episode in JAX. `NOTHING` may stand anywhere among its tokens."""
+
+    def tasks(self, split: str) -> Any:
+        """A pytree with a first axis of tasks."""
+
+    def begin(self, task: Any, seed: jax.Array) -> tuple[Any, jax.Array]:
+        """The state, and the prompt."""
+
+    def step(self, state: Any, said: jax.Array) -> Outcome: ...
+
+    def judge(self, state: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """The verifier's verdict, and metrics."""
