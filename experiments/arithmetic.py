@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from pathlib import Path
 from typing import Any, Literal
@@ -28,7 +27,7 @@ def preferred_arithmetic(
         pays = not on_cpu or (not arch.is_small and {"avx512_bf16", "amx_bf16"} & cpu_flags())
         precision = "bfloat16" if pays else "float32"
     kernel = _KERNELS.get(platform) if precision == "bfloat16" else None
-    return Arithmetic(precision, tile=64 if on_cpu else 512, fused_attention=kernel)
+    return Arithmetic(precision) if on_cpu and not kernel else Arithmetic(precision, 1024, kernel)
 
 
 def choose_arithmetic(
@@ -51,7 +50,6 @@ def cpu_flags() -> frozenset[str]:
     return frozenset()
 
 
-@functools.cache
 def _try_kernel(arch: Architecture, how: Arithmetic, device: Any) -> str | None:
     """Kernels refuse some head sizes, devices and drivers, and only say so when they run."""
     tokens, rng = 160, np.random.default_rng(0)

@@ -6,7 +6,10 @@ first host alone writes. All of them must call these functions in the same order
 
 import contextlib
 import ipaddress
+import logging
+import os
 import pickle
+import traceback
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -18,6 +21,7 @@ from turnax.experiments.errors import UserError, describe
 
 T = TypeVar("T")
 
+_log = logging.getLogger(__name__)
 _CHUNK = 2**18  # bytes in one exchange; one size, so that it compiles once
 
 
@@ -38,6 +42,7 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
             options["coordinator_bind_address"] = coordinator
     if None not in (coordinator, count, index):
         options["cluster_detection_method"] = "deactivate"
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     try:
         jax.distributed.initialize(coordinator, count, index, **options)
     except (ValueError, RuntimeError) as error:
@@ -71,6 +76,17 @@ def from_first(value: T) -> T:
     return gather(value)[0]
 
 
+def check_same(facts: dict[str, Any], advice: str = "") -> None:
+    first, *others = gather(facts)
+    for index, other in enumerate(others, 1):
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                values = f"{first.get(name)} and {other.get(name)}"
+                raise _SharedError(
+                    f"hosts 0 and {index} differ in {name}: {values}. {advice}".strip()
+                )
+
+
 def meet() -> None:
     """Waits for every host, and raises any mistake that one of them has met."""
     gather(None)
@@ -86,6 +102,22 @@ def failing_together() -> Iterator[None]:
     except UserError as error:
         _exchange(UserError(str(error)))
         raise
+
+
+@contextlib.contextmanager
+def exiting_on_failure() -> Iterator[None]:
+    """Ends the process at a crash or an interrupt, which the other hosts then notice at once.
+
+    An ordinary exit would wait for them to exit too, while they wait for this host to go on.
+    """
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, UserError) or jax.process_count() == 1:
+            raise
+        traceback.print_exc()
+        _log.error("this host or another has failed. Start them all again to resume.")
+        os._exit(1)
 
 
 def _exchange(value: Any) -> list[Any]:

@@ -45,8 +45,10 @@ def _train(args: argparse.Namespace) -> None:
     )
     if args.distributed or any(value is not None for value in cluster):
         hosts.join(*cluster)
-    _keep_compilations()
-    rows = train(config, out)
+    else:  # only the first host would write to it, and hosts must compile alike
+        _keep_compilations()
+    with hosts.exiting_on_failure():
+        rows = train(config, out)
     if not hosts.is_first():
         return
     with contextlib.suppress(OSError):

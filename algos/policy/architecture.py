@@ -25,7 +25,7 @@ class Arithmetic:
     """How the model is computed. Apart from rounding, none of it changes a result."""
 
     dtype: Precision = "float32"  # of the operands of matrix products, and of the KV cache
-    tile: int = 64  # the most keys in a chunk; loops over queries and logits take multiples of it
+    tile: int = 128  # the most keys in a chunk; loops over queries and logits take multiples of it
     fused_attention: FusedAttention | None = None  # for passes without a cache
 
 

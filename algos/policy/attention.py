@@ -21,7 +21,7 @@ from jax.ad_checkpoint import checkpoint_name
 from turnax.algos.policy.architecture import Arithmetic
 from turnax.algos.policy.products import product
 
-SAVED = "attention"  # the name under which results are kept for the backward pass
+SAVED = "saved"  # the name under which results are kept for the backward pass
 _HIDDEN = -1e30  # finite, so that a query which sees nothing gives numbers and not NaN
 
 

@@ -5,6 +5,9 @@ few tokens of a decoding pass that copy costs more than the arithmetic. So here 
 apart once for a whole batch of rollouts.
 """
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +29,8 @@ from turnax.algos.policy.transformer import (
 
 Cache = list[KV]  # by layer
 
+_NOWHERE = 2**31 - 1  # a slot past any cache
+
 
 class LayerWeights(NamedTuple):
     variables: Variables
@@ -42,12 +47,12 @@ class Weights(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Block i adds `tokens[i, :count[i]]` to a context with `start[i]` tokens in the cache."""
+    """Block i adds `tokens[i, :size[i]]` to a context with `start[i]` tokens in the cache."""
 
     slots: jax.Array  # [blocks, T] the cache slot of each position of that context
     start: jax.Array  # [blocks]
     tokens: jax.Array  # [blocks, tokens]
-    count: jax.Array  # [blocks]
+    size: jax.Array  # [blocks]
 
 
 def unstack_layers(
@@ -55,9 +60,11 @@ def unstack_layers(
 ) -> list[LayerWeights]:
     if arch.arithmetic.dtype == "float32":  # bfloat16 would round small adapters away
         variables = merge_adapters(arch, variables)
+    # As for every other token of a rollout. A fused kernel could not run outside `shard_map`.
+    unfused = dataclasses.replace(arch.arithmetic, fused_attention=None)
     stacked = LayerWeights(
         {name: tree["layers"] for name, tree in variables.items()},
-        encode_prefix(arch, variables, prefix),
+        encode_prefix(dataclasses.replace(arch, arithmetic=unfused), variables, prefix),
     )
     stacked = jax.tree.map(lambda x: x.astype(arch.arithmetic.dtype) if x.ndim > 2 else x, stacked)
     return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(arch.layers)]
@@ -76,41 +83,55 @@ def empty_cache(arch: Architecture, slots: int) -> Cache:
     ]
 
 
-def extend(
-    arch: Architecture, weights: Weights, cache: Cache, blocks: Blocks
-) -> tuple[jax.Array, Cache]:
+class Parts(NamedTuple):
+    """The pieces of a pass, which a caller may compile one by one."""
+
+    embed: Callable[..., tuple[jax.Array, Context, Context]]
+    layer: Callable[..., tuple[jax.Array, KV]]
+    norm: Callable[..., jax.Array]
+
+
+def parts_of(arch: Architecture) -> Parts:
+    return Parts(*(functools.partial(part, arch) for part in (_embed, _layer, _norm)))
+
+
+def extend(parts: Parts, weights: Weights, cache: Cache, blocks: Blocks) -> tuple[jax.Array, Cache]:
     """The hidden state after each block's last token, and the cache with the blocks in it."""
-    x, context = embed(arch, weights.embedding, weights.layers[0].prefix, blocks)
-    cache = list(cache)
+    x, context, last_context = parts.embed(weights.embedding, weights.layers[0].prefix, blocks)
+    cache, contexts = list(cache), [context] * (len(cache) - 1) + [last_context]
     for i, layer in enumerate(weights.layers):
-        x, cache[i] = run_layer(arch, layer, cache[i], x, context)
-    return last_hidden(arch, weights.norm, x, blocks.count), cache
+        x, cache[i] = parts.layer(layer, cache[i], x, contexts[i])
+    return parts.norm(weights.norm, x), cache
 
 
-def embed(
+def logits(arch: Architecture, unembedding: jax.Array, hidden: jax.Array) -> jax.Array:
+    return product("nd,vd->nv", hidden, unembedding, arch.arithmetic.dtype)
+
+
+def _embed(
     arch: Architecture, embedding: jax.Array, prefix: KV | None, blocks: Blocks
-) -> tuple[jax.Array, Context]:
-    slots, start, tokens, count = blocks
+) -> tuple[jax.Array, Context, Context]:
+    """Also gives the layers' context, and the last layer's, which wants one token of a block."""
+    slots, start, tokens, size = blocks
     offsets = jnp.arange(tokens.shape[1])
-    positions, real = start[:, None] + offsets, offsets < count[:, None]
+    positions, real = start[:, None] + offsets, offsets < size[:, None]
     visible = real[..., None] & (jnp.arange(slots.shape[1]) <= positions[..., None])
     own = jnp.take_along_axis(slots, positions, 1, mode="clip")
-    write = jnp.where(real, own, jnp.iinfo(jnp.int32).max).ravel()
+    write = jnp.where(real, own, _NOWHERE).ravel()
     rotation = rotation_at(arch, positions + (0 if prefix is None else prefix.keys.shape[1]))
-    return embedding[tokens.ravel()], Context(View(slots, visible), rotation, write)
+    context = last = Context(View(slots, visible), rotation, write)
+    if len(offsets) > 1:
+        wanted = jnp.arange(len(size)) * len(offsets) + jnp.maximum(size - 1, 0)
+        last = Context(View(slots, visible.any(1, keepdims=True)), rotation, write, wanted)
+    return embedding[tokens.ravel()], context, last
 
 
-def run_layer(
+def _layer(
     arch: Architecture, weights: LayerWeights, cache: KV, x: jax.Array, context: Context
 ) -> tuple[jax.Array, KV]:
     result: Any = Layer(arch).apply(weights.variables, x, weights.prefix, cache, context)
     return result[0], result[1]
 
 
-def last_hidden(arch: Architecture, norm: Variables, x: jax.Array, count: jax.Array) -> jax.Array:
-    last = x.reshape(len(count), -1, arch.width)[jnp.arange(len(count)), jnp.maximum(count - 1, 0)]
-    return jnp.asarray(RMSNorm(arch.norm_eps).apply(norm, last))
-
-
-def logits(arch: Architecture, unembedding: jax.Array, hidden: jax.Array) -> jax.Array:
-    return product("nd,vd->nv", hidden, unembedding, arch.arithmetic.dtype)
+def _norm(arch: Architecture, variables: Variables, x: jax.Array) -> jax.Array:
+    return jnp.asarray(RMSNorm(arch.norm_eps).apply(variables, x))

@@ -31,7 +31,7 @@ def attend_fused(
     q = (queries * d**-0.5).reshape(size, heads, d).swapaxes(0, 1)
     q, k, v = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % _TILE), (0, 0)]) for x in (q, *pool))
     mask = jnp.pad(mask, [(0, -n % _TILE) for n in mask.shape])
-    mask |= jnp.eye(*mask.shape, dtype=bool)  # padding that saw nothing would give NaN
+    mask |= jnp.eye(len(mask), mask.shape[1], dtype=bool)  # or padding would give NaN
     out = KERNELS[how.fused_attention](*(x.astype(how.dtype) for x in (q, k, v)), mask)
     return out[:, :size].swapaxes(0, 1).reshape(queries.shape).astype(jnp.float32)
 
@@ -53,10 +53,11 @@ def _splash(
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu.splash_attention import make_splash_mha_single_device
 
-    masks = jnp.broadcast_to(mask, (len(q), *mask.shape))
     kernel = make_splash_mha_single_device(
-        masks, residual_checkpoint_name=SAVED, interpret=interpret
+        mask[None], residual_checkpoint_name=SAVED, interpret=interpret
     )
+    # JAX turns this flag into a traced array, and then branches on it to name a profiler scope.
+    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
     return jnp.asarray(kernel(q, k, v))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from turnax.algos.policy.architecture import Architecture, Arithmetic
 from turnax.algos.policy.attention import KV, SAVED, View, attend
@@ -35,6 +36,7 @@ class Context(NamedTuple):
     view: View
     rotation: tuple[jax.Array, jax.Array]
     write: jax.Array | None = None  # [blocks × tokens] cache slots; one out of range is dropped
+    wanted: jax.Array | None = None  # the only tokens that go on, and that `view` is for
 
 
 class Linear(nn.Module):
@@ -53,8 +55,11 @@ class Linear(nn.Module):
             shape = rank, x.shape[-1]
             down = self.variable("lora", "down", lambda: _fan_in(self.make_rng("params"), shape))
             up = self.variable("lora", "up", jnp.zeros, (self.features, rank))
-            y += self.arch.lora_scale * project(project(x, down.value), up.value)
-        return y + self.param("bias", nn.initializers.zeros, self.features) if self.bias else y
+            low = checkpoint_name(self.arch.lora_scale * project(x, down.value), SAVED)
+            y += project(low, up.value)
+        if self.bias:
+            y += self.param("bias", nn.initializers.zeros, self.features)
+        return jnp.asarray(checkpoint_name(y, SAVED))
 
 
 class RMSNorm(nn.Module):
@@ -88,24 +93,26 @@ class Layer(nn.Module):
         That is the `cache` with their keys and values written to it. Without one, token i is slot i
         of a pool of their own.
         """
-        arch, (view, rotation, write) = self.arch, context
+        arch, (view, rotation, write, wanted) = self.arch, context
+
+        def heads(name: str, h: jax.Array, count: int) -> jax.Array:
+            y = Linear(arch, count * arch.head_dim, arch.qkv_bias, name=f"{name}_proj")(h)
+            y = y.reshape(len(h), count, -1)
+            return (
+                RMSNorm(arch.norm_eps, name=f"{name}_norm")(y)
+                if arch.qk_norm and name != "v"
+                else y
+            )
 
         h = RMSNorm(arch.norm_eps, name="input_layernorm")(x)
-        q, k, v = (
-            Linear(arch, n * arch.head_dim, arch.qkv_bias, name=name)(h).reshape(len(x), n, -1)
-            for name, n in zip(
-                ("q_proj", "k_proj", "v_proj"),
-                (arch.heads, arch.kv_heads, arch.kv_heads),
-                strict=True,
-            )
-        )
-        if arch.qk_norm:
-            q = RMSNorm(arch.norm_eps, name="q_norm")(q)
-            k = RMSNorm(arch.norm_eps, name="k_norm")(k)
-        q = _rotate(q, *rotation).reshape(len(view.slots), -1, *q.shape[1:])
-        pool = KV(_rotate(k, *rotation).swapaxes(0, 1), v.swapaxes(0, 1))
+        k, v = _rotate(heads("k", h, arch.kv_heads), *rotation), heads("v", h, arch.kv_heads)
+        pool = KV(k.swapaxes(0, 1), v.swapaxes(0, 1))
         if cache is not None:
             pool = jax.tree.map(lambda c, new: c.at[:, write].set(new.astype(c.dtype)), cache, pool)
+        if wanted is not None:
+            x, h, rotation = jax.tree.map(lambda y: y[wanted], (x, h, rotation))
+        q = _rotate(heads("q", h, arch.heads), *rotation)
+        q = q.reshape(len(view.slots), -1, *q.shape[1:])
         fused = cache is None and arch.arithmetic.fused_attention
         h = (attend_fused if fused else attend)(q, pool, view, prefix, arch.arithmetic)
         x += Linear(arch, arch.width, arch.output_bias, name="o_proj")(h.reshape(len(x), -1))
@@ -131,10 +138,7 @@ class Transformer(nn.Module):
         context = Context(inputs.view, rotation_at(arch, inputs.positions + offset))
 
         # The backward pass keeps the matrix products and recomputes what is cheap.
-        policies = jax.checkpoint_policies
-        keep = policies.save_from_both_policies(
-            policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(SAVED)
-        )
+        keep = jax.checkpoint_policies.save_only_these_names(SAVED)
         layers = nn.scan(
             nn.remat(Layer, policy=keep, prevent_cse=False),
             variable_axes={"params": 0, "lora": 0},

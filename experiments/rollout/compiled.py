@@ -19,7 +19,7 @@ from turnax.experiments.rollout.request import Request
 from turnax.experiments.rollout.token_env import NOTHING, TokenEnv
 
 _LIVE = -1  # in place of an `End`
-_READ_BLOCK = 4  # tokens of a reply read in one pass; most replies show few fields
+_READ_BLOCK = 8  # tokens of a reply read in one pass
 
 
 class Controls(NamedTuple):
@@ -106,7 +106,7 @@ def play(
     keys = jax.random.wrap_key_data(keys.reshape(rows, -1))
     layers = decoding.unstack_layers(arch, variables, jnp.asarray(controls.prefix))
     weights = decoding.with_layers(arch, variables, layers)
-    extend = functools.partial(decoding.extend, arch, weights)
+    extend = functools.partial(decoding.extend, decoding.parts_of(arch), weights)
 
     # Each group's first observation is read once, into the slots of its first member.
     slots = jnp.arange(rows * width).reshape(rows, width)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from turnax.algos.policy.architecture import Architecture
-from turnax.algos.policy.decoding import Blocks
+from turnax.algos.policy.decoding import Blocks, extend
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host
 from turnax.experiments.devices import Devices
@@ -148,7 +148,8 @@ class Engine:
                 rows[i], start[i], count[i] = block.row, block.start, len(block.tokens)
                 tokens[i, : count[i]] = block.tokens
         batch = Blocks(self._slots[rows], start, tokens, count)  # type: ignore[arg-type]
-        return self._passes.extend(self._weights, self._cache, batch)
+        hidden, self._cache = extend(self._passes.parts, self._weights, self._cache, batch)
+        return hidden
 
     def _draw(
         self, rows: Host, context: Host | int, noise: Host | int, temperature: float

@@ -127,7 +127,7 @@ def report_problems(episodes: Sequence[Episode]) -> None:
         if len(lost) == len(errors):
             name = episodes[0].dialogue.env.name
             raise UserError(f"{name} failed in every episode, with {lost[0]}")
-        _log.warning("%d of %d episodes lost to %s", len(lost), len(errors), lost[0])
+        _log.warning("%.3g%% of episodes lost to %s", 100 * len(lost) / len(errors), lost[0])
     if not any(judged):
         _log.warning("no episode reached an info with 'success', so all count as failures")
 

@@ -53,8 +53,8 @@ class HostedRollouts:
         return self._seats[row]
 
     def close(self) -> None:
-        while self._seats:
-            self._seats.popitem()[1].close()
+        for wait in [self._seats.popitem()[1].close() for _ in range(len(self._seats))]:
+            wait()
 
 
 @dataclasses.dataclass

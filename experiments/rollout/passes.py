@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from turnax.algos.policy import decoding, sampling
 from turnax.algos.policy.architecture import Architecture
-from turnax.algos.policy.decoding import Blocks, Cache, Weights
+from turnax.algos.policy.decoding import Weights
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host
 from turnax.algos.update import AXIS
@@ -33,29 +33,23 @@ class Passes:
         self._arch, self._devices = arch, devices
 
         def spread(function: Callable[..., Any], *specs: PartitionSpec, **options: Any) -> Any:
-            run = functools.partial(function, arch)
-            return jax.jit(self._on_each_device(run, specs), **options)
+            return jax.jit(self._on_each_device(function, specs), **options)
 
         # One small program serves every layer. All of them in one would take as many times longer
         # to compile, for each batch size.
-        self._embed = spread(decoding.embed, _WHOLE, _WHOLE, _SPLIT)
-        self._layer = spread(decoding.run_layer, _WHOLE, _SPLIT, _SPLIT, _SPLIT, donate_argnums=1)
-        self._last = spread(decoding.last_hidden, _WHOLE, _SPLIT, _SPLIT)
-        self.sample = spread(_sample, _WHOLE, _WHOLE, _SPLIT)
+        embed, layer, norm = decoding.parts_of(arch)
+        self.parts = decoding.Parts(
+            spread(embed, _WHOLE, _WHOLE, _SPLIT),
+            spread(layer, _WHOLE, _SPLIT, _SPLIT, _SPLIT, donate_argnums=1),
+            spread(norm, _WHOLE, _SPLIT),
+        )
+        self.sample = spread(functools.partial(_sample, arch), _WHOLE, _WHOLE, _SPLIT)
         self.empty_cache = jax.jit(self._empty_cache, static_argnums=0)
 
     def weights(self, variables: Variables, prefix: Host) -> Weights:
         variables = replicate(variables, self._devices)
         layers = _unstack_layers(self._arch, variables, prefix)
         return decoding.with_layers(self._arch, variables, layers)
-
-    def extend(self, weights: Weights, cache: Cache, blocks: Blocks) -> jax.Array:
-        """`decoding.extend`, which here updates the cache in place."""
-        x, context = self._embed(weights.embedding, weights.layers[0].prefix, blocks)
-        for i, layer in enumerate(weights.layers):
-            x, cache[i] = self._layer(layer, cache[i], x, context)
-        hidden: jax.Array = self._last(weights.norm, x, blocks.count)
-        return hidden
 
     def _empty_cache(self, slots: int) -> Any:
         return self._on_each_device(lambda: decoding.empty_cache(self._arch, slots), ())()

@@ -22,8 +22,7 @@ from turnax.experiments.analysis.transcript import transcript
 from turnax.experiments.config.advice import pointless_choices
 from turnax.experiments.config.loading import flatten, to_dict
 from turnax.experiments.config.schema import Config
-from turnax.experiments.devices import Devices, choose_devices, replicate
-from turnax.experiments.errors import UserError
+from turnax.experiments.devices import choose_devices, replicate
 from turnax.experiments.evaluation.held_out import evaluate_policy
 from turnax.experiments.files import write_text
 from turnax.experiments.models.weights import fingerprint
@@ -49,28 +48,30 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
 
     After `jax.distributed.initialize`, every host calls this with the same arguments.
     """
-    devices, writes = choose_devices(config.devices), hosts.is_first()
-    for warning in pointless_choices(config) if writes else ():
-        _log.warning("warning: %s", warning)
-    with hosts.failing_together(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, hosts.failing_together():
+        devices, writes = choose_devices(config.devices), hosts.is_first()
+        hosts.check_same(flatten(to_dict(config)) | {"the number of devices": len(devices)})
+        for warning in pointless_choices(config) if writes else ():
+            _log.warning("warning: %s", warning)
         folder = RunFolder(Path(out).resolve())
         if writes:
             stack.enter_context(claim(Path(out), config))
         checkpoints = Checkpoints(folder.path, list(config.plan))
         resumed = next(reversed(checkpoints.positions()), None)
-        _check_hosts_agree(config, devices, resumed)
+        hosts.check_same({"the latest checkpoint": resumed}, "They must share the --out folder.")
         env = open_environment(config.env) if config.env else None
         if resumed:
             (model, variables), info = policies.trained_policy(folder), folder.info()
         else:
             model, variables = policies.starting_policy(config, env)
             info = new_info(devices, fingerprint(variables))
+        hosts.check_same({"the fingerprint of the weights": fingerprint(variables)})
         state = replicate(TrainState(*policies.split_weights(variables), None), devices)
         del variables
 
         agent = stack.enter_context(Agent(config, model, env, devices))
         stages = {name: STAGES[name](agent) for name in _unfinished(config, resumed)}
-        hosts.meet()
+        hosts.check_same({"their arithmetic": agent.model.arch.arithmetic})
         writer = None
         if writes:  # only now that everything has been checked
             folder.describe(config, info, None if resumed else model)
@@ -86,19 +87,6 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
             rows = read_metrics(folder.path)
             plot_learning_curve(rows, folder.path / "learning_curve.png")
         return hosts.from_first(rows)
-
-
-def _check_hosts_agree(config: Config, devices: Devices, resumed: Position | None) -> None:
-    own = flatten(to_dict(config)) | {"the number of devices": len(devices)}
-    seen = hosts.gather((own, resumed))
-    for index, (other, position) in enumerate(seen):
-        if keys := [key for key in seen[0][0] | other if seen[0][0].get(key) != other.get(key)]:
-            raise UserError(f"hosts 0 and {index} differ in {keys[0]}")
-        if position != seen[0][1]:
-            raise UserError(
-                f"the latest checkpoint is {seen[0][1]} on host 0 and {position} on host {index}. "
-                "To resume, --out must be a folder that all hosts share."
-            )
 
 
 def _unfinished(config: Config, resumed: Position | None) -> list[str]:

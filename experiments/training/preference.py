@@ -45,6 +45,7 @@ class PreferenceStage:
             read_examples(config.data, agent.model, config, pairs=True) if config.data else []
         )
         self._files = checksum(self._read)
+        hosts.check_same({"the checksum of the preference data": self._files})
 
     def begin(self, reference: Variables | None) -> Memory:
         assert reference is not None

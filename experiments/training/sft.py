@@ -46,6 +46,7 @@ class SFT:
             for path, threshold in [(config.data, config.min_reward), (config.general_data, None)]
         )
         self._files = checksum(own + general)
+        hosts.check_same({"the checksum of the sft data": self._files})
         own += hosts.from_first([self._example(segment) for segment in demonstrations(agent)])
         self._data, self._sizes = Dataset(own + general), (len(own), len(general))
 

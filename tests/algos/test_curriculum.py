@@ -56,3 +56,12 @@ def test_lost_rollouts_are_no_evidence():
     success = np.arange(8)[None] < 2
     state = record_outcomes(init_curriculum(1), np.array([0]), success, valid=success)
     assert (state.passes[0], state.trials[0]) == (2, 2)
+
+
+def test_a_pool_of_a_million_finds_the_few_tasks_that_are_not_mastered():
+    tasks = np.arange(1_000_000)
+    wanted = np.random.default_rng(0).choice(tasks, 128, replace=False)
+    success = np.ones((len(tasks), 2), bool)
+    success[wanted, 0] = False
+    state = record_outcomes(init_curriculum(len(tasks)), tasks, success)
+    assert set(select_tasks(state, jax.random.key(0), size=128).tolist()) == set(wanted.tolist())

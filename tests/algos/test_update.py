@@ -16,6 +16,7 @@ from jax.tree_util import Partial
 from support.models import ARCH, plain_logp, random_variables, relative_error
 from turnax import algos
 from turnax.algos.objectives import Likelihood, PolicyGradient, Preference
+from turnax.algos.policy.architecture import Arithmetic
 from turnax.algos.preferences import dpo_loss_of_turns
 from turnax.algos.reductions import REDUCTIONS
 from turnax.algos.update import AXIS, Optimizer, TrainState, gradient
@@ -23,7 +24,7 @@ from turnax.experiments.runs.policies import split_weights
 from turnax.experiments.training.learner import Learner, trained_rows
 
 TEMPERATURE = 0.7
-WIDTH = 80  # more than one chunk of keys
+WIDTH = 80
 
 
 def make_rows(prefix=5):
@@ -138,6 +139,18 @@ def test_lora_without_a_prefix_gives_the_plain_gradient():
     grads, _, _ = packed_gradient(make_rows(prefix=0), "grpo", arch=arch)
     assert list(grads) == ["lora"]
     assert relative_error(grads, plain_gradient("grpo", arch, prefix=0)[0]) < 1e-5
+
+
+def test_bfloat16_gives_nearly_the_plain_gradient_and_small_steps_move_the_weights():
+    arch = dataclasses.replace(ARCH, arithmetic=Arithmetic("bfloat16"))
+    variables, optimizer = random_variables(arch), Optimizer(1e-6, max_grad_norm=1e9, b1=0.0)
+    state = TrainState(variables, {}, jax.device_get(optimizer.transformation().init(variables)))
+    learner = Learner(arch, tuple(jax.devices()[:1]), 160)
+    after, _ = learner.update(state, make_rows(), Likelihood(), optimizer, TEMPERATURE)
+    error = relative_error(optax.tree.get(after.opt_state, "mu"), plain_gradient("sft")[0])
+    assert 1e-4 < error < 0.03
+    moved = jax.tree.map(lambda new, old: np.mean(new != old), after.trained, variables)
+    assert min(jax.tree.leaves(moved)) > 0.9
 
 
 def test_shard_map_gives_the_plain_gradient():

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.architecture import Architecture, Arithmetic
 from turnax.algos.policy.transformer import init_variables
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.weights import write_weights
 
-ARCH = Architecture(50, width=16, mlp_width=24, layers=2, heads=4, kv_heads=2, head_dim=4)
+SMALL_TILES = Arithmetic(tile=16)  # so that every loop over chunks runs more than once
+ARCH = Architecture(50, 16, 24, layers=2, heads=4, kv_heads=2, head_dim=4, arithmetic=SMALL_TILES)
 
 # Has no place for tools, and puts a newline after the end-of-turn token.
 PLAIN_TEMPLATE = (

@@ -1,5 +1,13 @@
 """Environments as a user would write them."""
 
+import os
+import random
+import signal
+import sqlite3
+import threading
+import time
+from pathlib import Path
+
 import gymnasium
 
 from turnax.envs import AnyText
@@ -64,3 +72,48 @@ class Forgetful(Ascii):
     def reset(self, *, seed=None, options=None):
         self.resets += 1
         return f"{super().reset(seed=seed, options=options)[0]} {self.resets}", {}
+
+
+class Mortal(Ascii):
+    """Kills its process once the file named by $DIE_WHEN exists."""
+
+    def step(self, action):
+        if "DIE_WHEN" in os.environ and Path(os.environ["DIE_WHEN"]).exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
+class Gathering(Ascii):
+    """Its tool returns only when all 256 episodes are inside it."""
+
+    barrier = threading.Barrier(256)
+
+    def step(self, action):
+        self.barrier.wait(timeout=60)
+        return super().step(action)
+
+
+class Database(Ascii):
+    """SQLite refuses a connection that another thread made."""
+
+    def __init__(self):
+        super().__init__()
+        self.connection = sqlite3.connect(":memory:")
+
+    def step(self, action):
+        self.thread = threading.current_thread()
+        self.connection.execute("select 1")
+        return super().step(action)
+
+    def close(self):
+        self.connection.close()
+
+
+class Uneven(Ascii):
+    """Episodes of different lengths, with replies of different lengths that take random times."""
+
+    def step(self, action):
+        time.sleep(random.random() / 1000)
+        self.turns = 1 + (self.task + len(action)) % 4 + len(self.messages) // 3
+        _, reward, _, _, info = super().step(action)
+        return "+" * len(action), reward, len(self.messages) >= self.turns, False, info

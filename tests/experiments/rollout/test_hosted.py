@@ -1,10 +1,12 @@
+import contextlib
 import dataclasses
+import threading
 
 import jax
 import numpy as np
 import pytest
 
-from support.models import REASONING_TEMPLATE, plain_logp, write_model
+from support.models import REASONING_TEMPLATE, plain_logp, random_variables, write_model
 from support.runs import agent_and_weights, toy_config
 from turnax.algos.trajectory import End
 from turnax.experiments import UserError
@@ -151,6 +153,60 @@ def test_a_group_computes_what_it_shares_once_and_no_token_twice(real):
     episodes = agent.rollouts(variables, Request("train", np.array([0]), 8, 0.0, (0,)))
     last_sampled = np.flatnonzero(episodes.turn[0] >= 0)[-1]
     assert agent.rollouts.engine.computed_tokens - before == last_sampled
+
+
+def test_fifty_turns_read_each_token_once():
+    overrides = "env.turns=50", "rollout.max_turns=50", "rollout.max_tokens=600", "eval.tasks=1"
+    agent, variables = agent_and_weights(toy_config("Ascii", *overrides))
+    episodes = agent.rollouts(variables, Request("train", np.array([0]), 1, 1.0, (0,)))
+    assert episodes.num_turns == [50]
+    assert agent.rollouts.engine.computed_tokens == np.flatnonzero(episodes.turn[0] >= 0)[-1]
+
+
+def test_256_episodes_wait_for_their_tools_together():
+    agent, variables = agent_and_weights(toy_config("Gathering", "env.turns=1", "rl.tasks=32"))
+    with contextlib.closing(agent.rollouts) as rollouts:
+        episodes = rollouts(variables, Request("train", np.arange(32) % 16, 8, 0.0, (0,)))
+    assert (episodes.end == End.FINISHED).all()
+
+
+@pytest.mark.parametrize("threads", [True, False])
+def test_an_environment_stays_on_the_thread_that_made_it(threads):
+    agent, variables = agent_and_weights(toy_config("Database", f"rollout.threads={threads}"))
+    with contextlib.closing(agent.rollouts) as rollouts:
+        assert all(rollouts(variables, REQUEST).valid.all() for _ in range(2))
+        assert (rollouts.seat(0).env.thread is not threading.current_thread()) == threads
+
+
+def test_refilled_rows_late_speakers_slow_tools_and_devices_change_nothing(llama_folder):
+    def play(*overrides):
+        config = toy_config(
+            "Uneven", f"policy={llama_folder}", "rollout.max_tokens=128", *overrides
+        )
+        agent, variables = agent_and_weights(config)
+        agent.dialogue.chat.stop_ids = frozenset(range(130))  # so that turns end unevenly too
+        engine, used = agent.rollouts.engine, set()
+        append = engine.append
+        engine.append = lambda rows, new: (used.update(rows), append(rows, new))
+        runs = [agent.rollouts(variables, REQUEST) for _ in range(2)]
+        jax.tree.map(np.testing.assert_array_equal, *runs)  # bit for bit, whenever tools return
+        return runs[0], {row // engine.rows_per_device for row in used}
+
+    alone, _ = play("rollout.parallel=1")
+    assert len(set(alone.num_turns)) > 2
+    shared, devices = play("rollout.parallel=20", "devices=4")
+    assert devices == {0, 1, 2, 3}
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), shared, alone)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_sampler_and_the_trainer_agree_with_adapters(llama_folder, precision):
+    overrides = f"policy={llama_folder}", "policy.lora_rank=2", f"precision={precision}"
+    agent, _ = agent_and_weights(toy_config("Ascii", *overrides))
+    weights = random_variables(agent.model.arch)
+    e = agent.rollouts(weights, REQUEST)
+    trainer = agent.learner.score(weights, trained_rows(e.prefix, e.tokens, e.turn))
+    np.testing.assert_allclose(trainer, e.logp, atol=1e-4 if precision == "float32" else 0.05)
 
 
 @pytest.mark.parametrize(

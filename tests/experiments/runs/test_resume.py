@@ -65,6 +65,15 @@ def test_a_lora_run_with_a_kl_term_resumes_from_any_save(
     assert reproducible(tmp_path / "cut") == reproducible(tmp_path / "whole")
 
 
+def test_a_run_goes_on_with_another_number_of_devices(tmp_path):
+    whole = train(toy_config("Ascii", "steps=3"), tmp_path / "whole", progress=False)
+    for steps, devices in [(1, 1), (2, 2), (3, 1)]:
+        config = toy_config("Ascii", f"steps={steps}", f"devices={devices}")
+        rows = train(config, tmp_path / "moved", progress=False)
+    norms = ([row["train/grad_norm"] for row in run[1:]] for run in (rows, whole))
+    assert next(norms) == pytest.approx(next(norms), rel=1e-4)
+
+
 def test_adapters_are_not_put_on_a_base_that_has_changed(tmp_path, llama_folder):
     base = write_model(tmp_path / "base")
     train(

@@ -1,0 +1,80 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from support.models import relative_error
+from turnax.algos.policy.architecture import Arithmetic
+from turnax.algos.policy.attention import KV, View, attend
+from turnax.algos.policy.fused_attention import KERNELS, attend_fused
+from turnax.algos.policy.products import product
+
+BLOCKS, TOKENS, HEADS, KV_HEADS, D, LISTED = 5, 7, 4, 2, 8, 23
+RNG = np.random.default_rng(0)
+QUERIES, COTANGENT = RNG.standard_normal((2, BLOCKS, TOKENS, HEADS, D), np.float32)
+POOL = KV(*RNG.standard_normal((2, KV_HEADS, BLOCKS * TOKENS, D), np.float32))
+PREFIX = KV(*RNG.standard_normal((2, KV_HEADS, 11, D), np.float32))
+
+
+def random_view():
+    """A token sees itself and some other slots, and nothing sees the end of the list."""
+    own = np.arange(BLOCKS * TOKENS).reshape(BLOCKS, TOKENS)
+    others = [RNG.permutation(np.setdiff1d(own, block))[: LISTED - TOKENS] for block in own]
+    visible = (RNG.random((BLOCKS, TOKENS, LISTED)) < 0.5) & (np.arange(LISTED) < 17)
+    return View(np.hstack([own, others]), visible | np.eye(TOKENS, LISTED, dtype=bool))
+
+
+VIEW = random_view()
+
+
+def plain(queries, pool, view, prefix, how):
+    def block(q, slots, visible):
+        k, v = (x[:, slots] for x in pool)
+        if prefix is not None:
+            k, v = jnp.hstack([k, prefix.keys]), jnp.hstack([v, prefix.values])
+            visible = jnp.hstack([visible, jnp.ones((TOKENS, prefix.keys.shape[1]), bool)])
+        k, v = (jnp.repeat(x, HEADS // KV_HEADS, axis=0) for x in (k, v))
+        scores = jnp.where(visible, jnp.einsum("qhd,hkd->hqk", q, k) / D**0.5, -jnp.inf)
+        return jnp.einsum("hqk,hkd->qhd", jax.nn.softmax(scores), v)
+
+    return jax.vmap(block)(queries, *view)
+
+
+def both_ways(attention, prefix, how=None):
+    def run(*inputs):
+        out, backward = jax.vjp(
+            lambda q, own, shared: attention(q, own, VIEW, shared, how), *inputs
+        )
+        return out, backward(COTANGENT)
+
+    return jax.jit(run)(QUERIES, POOL, prefix)
+
+
+@pytest.mark.parametrize(("tile", "prefix"), [(3, PREFIX), (5, None), (64, PREFIX)])
+def test_chunks_give_plain_attention_and_its_gradient(tile, prefix):
+    actual = both_ways(attend, prefix, Arithmetic(tile=tile))
+    assert relative_error(actual, both_ways(plain, prefix)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("kernel", "on_cpu", "prefix"),
+    [
+        ("cudnn", {"implementation": "xla"}, None),
+        ("cudnn", {"implementation": "xla"}, PREFIX),
+        ("splash", {"interpret": True}, PREFIX),
+    ],
+)
+def test_fused_kernels_give_plain_attention_and_its_gradient(monkeypatch, kernel, on_cpu, prefix):
+    monkeypatch.setitem(KERNELS, kernel, functools.partial(KERNELS[kernel], **on_cpu))
+    actual = both_ways(attend_fused, prefix, Arithmetic(fused_attention=kernel))
+    assert relative_error(actual, both_ways(plain, prefix)) < 1e-5
+
+
+def test_a_bfloat16_product_rounds_its_operands_and_nothing_else():
+    a, b, d_out = np.random.default_rng(0).standard_normal((3, 40, 40), np.float32)
+    out, backward = jax.vjp(lambda a, b: product("ni,oi->no", a, b, "bfloat16"), a, b)
+    results = out, *backward(d_out)
+    a, b, d_out = (x.astype(jnp.bfloat16).astype(np.float64) for x in (a, b, d_out))
+    assert relative_error(results, (a @ b.T, d_out @ b, d_out.T @ a)) < 1e-6
