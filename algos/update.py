@@ -63,13 +63,14 @@ def update(
     """One optimiser step. A non-finite gradient leaves the state as it was, and sets `skipped`."""
     grads, metrics = gradient(arch, state, batch, objective)
     norm = optax.tree.norm(grads)
-    changes, opt_state = optimizer.transformation().update(grads, state.opt_state, state.trained)
     finite = jnp.isfinite(norm)
-    trained, opt_state = optax.tree.where(
-        finite,
-        (optax.apply_updates(state.trained, changes), opt_state),
-        (state.trained, state.opt_state),
-    )
+
+    def step(trained: Variables, opt_state: Any) -> tuple[Any, Any]:
+        changes, opt_state = optimizer.transformation().update(grads, opt_state, trained)
+        return optax.apply_updates(trained, changes), opt_state
+
+    # A branch, since choosing between two results would hold the whole state twice.
+    trained, opt_state = jax.lax.cond(finite, step, lambda *x: x, state.trained, state.opt_state)
     metrics |= {"grad_norm": norm, "skipped": 1.0 - finite}
     return TrainState(trained, state.frozen, opt_state), metrics
 

@@ -13,15 +13,15 @@ from turnax.experiments.errors import UserError
 Devices = tuple[Any, ...]
 
 
-def choose_devices(count: int | None) -> Devices:
-    """`count` of this host's devices; by default every accelerator, or one CPU device."""
-    if count is not None and count > jax.config.jax_num_cpu_devices:  # type: ignore[attr-defined]
+def choose_devices(count: int | None, cpu_default: int = 1) -> Devices:
+    """`count` of this host's devices; by default every accelerator, or `cpu_default` CPU ones."""
+    if (wanted := count or cpu_default) > max(jax.config.jax_num_cpu_devices, 1):  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # too late once JAX has run anything
-            jax.config.update("jax_num_cpu_devices", count)
+            jax.config.update("jax_num_cpu_devices", wanted)
     devices = tuple(jax.local_devices())
     on_cpu = devices[0].platform == "cpu"
     if count is None:
-        return devices[:1] if on_cpu else devices
+        return devices[:cpu_default] if on_cpu else devices
     if count > len(devices):
         hint = f" Set JAX_NUM_CPU_DEVICES={count} before JAX starts." if on_cpu else ""
         raise UserError(f"devices={count}, but JAX has {len(devices)}.{hint}")

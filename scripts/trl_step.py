@@ -13,8 +13,8 @@ import tempfile
 import time
 from typing import Any
 
-from turnax.experiments.benchmark.memory import peak_rss_gb
 from turnax.experiments.benchmark.workloads import WORKLOADS, Workload
+from turnax.experiments.memory import peak_rss_gb
 
 
 def time_trl(workload: Workload, dtype: str, micro_batch: int, steps: int) -> list[float]:

@@ -6,8 +6,8 @@ stored once. The list is read a chunk at a time, only as far as it is in use, wi
 softmax (arXiv 2205.14135): cost follows the real lengths while shapes stay fixed. The prefix that
 all rows share starts that softmax, in products that span blocks and copy none of its keys.
 
-Axes: h key-value heads, b blocks, q queries of a block (tokens × heads per key head), n queries of
-several blocks, k keys, d head dimension.
+Axes: h key-value heads, b blocks, q queries of a block (tokens × heads per key head), k keys,
+ d head dimension.
 """
 
 import functools
@@ -46,7 +46,6 @@ def attend(
     blocks, tokens, _, d = queries.shape
     kv_heads = len(pool.keys)
     q = (queries * d**-0.5).reshape(blocks, tokens, kv_heads, -1, d).transpose(2, 0, 3, 1, 4)
-    view = View(*(_in_chunks(x, x.ndim - 1, how.tile) for x in view))
     out = _attend(how, q.reshape(kv_heads, blocks, -1, d), pool, view, prefix)
     return out.reshape(q.shape).transpose(1, 3, 0, 2, 4).reshape(queries.shape)
 
@@ -57,15 +56,6 @@ class _Softmax(NamedTuple):
     out: jax.Array  # [..., d]
     total: jax.Array  # [..., 1]
     peak: jax.Array  # [..., 1]
-
-
-class _Queries(NamedTuple):
-    """What the backward pass knows of each query."""
-
-    q: jax.Array
-    d_out: jax.Array
-    log_total: jax.Array
-    offset: jax.Array
 
 
 _Saved = tuple[jax.Array, KV, View, KV | None, jax.Array, jax.Array]
@@ -80,62 +70,74 @@ def _attend(how: Arithmetic, q: jax.Array, pool: KV, view: View, prefix: KV | No
 def _forward(
     how: Arithmetic, q: jax.Array, pool: KV, view: View, prefix: KV | None
 ) -> tuple[jax.Array, _Saved]:
-    def add(softmax: _Softmax, scores: jax.Array, values: jax.Array, spec: str) -> _Softmax:
+    def add(softmax: _Softmax, scores: jax.Array, values: jax.Array) -> _Softmax:
         peak = jnp.maximum(softmax.peak, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
-        out = softmax.out * fade + product(spec, weights, values, how.dtype)
+        out = softmax.out * fade + product(
+            f"hbqk,{_axes(values)}->hbqd", weights, values, how.dtype
+        )
         return _Softmax(out, softmax.total * fade + weights.sum(-1, keepdims=True), peak)
 
-    def add_prefix(kv: KV, q: jax.Array) -> tuple[KV, _Softmax]:
-        scores = product("hnd,hkd->hnk", q, kv.keys, how.dtype)
-        return kv, add(_no_keys(q), scores, kv.values, "hnk,hkd->hnd")
+    def piece(_: None, view: View, q: jax.Array) -> tuple[None, tuple[jax.Array, jax.Array]]:
+        def add_chunk(chunk: jax.Array, softmax: _Softmax) -> _Softmax:
+            kv, scores = _read(how, q, pool, view, chunk)
+            return add(softmax, scores, kv.values)
 
-    def add_chunk(chunk: jax.Array, softmax: _Softmax) -> _Softmax:
-        kv, scores = _read(how, q, pool, view, chunk)
-        return add(softmax, scores, kv.values, "hbqk,hbkd->hbqd")
+        ones = jnp.ones_like(q[..., :1])
+        softmax = _Softmax(jnp.zeros_like(q), ones, ones * _HIDDEN)
+        if prefix is not None:
+            scores = product("hbqd,hkd->hbqk", q, prefix.keys, how.dtype)
+            softmax = add(softmax, scores, prefix.values)
+        out, total, peak = _over_chunks(view, add_chunk, softmax)
+        return None, (out / total, peak + jnp.log(total))
 
-    start = _no_keys(q) if prefix is None else _scan_queries(how, add_prefix, prefix, q)[1]
-    out, total, peak = _over_chunks(view, add_chunk, start)
-    out, log_total = (checkpoint_name(x, SAVED) for x in (out / total, peak + jnp.log(total)))
+    out, log_total = (checkpoint_name(x, SAVED) for x in _over_pieces(how, piece, None, view, q)[1])
     return out, (q, pool, view, prefix, out, log_total)
 
 
 def _backward(how: Arithmetic, saved: _Saved, d_out: jax.Array) -> tuple[Any, ...]:
     q, pool, view, prefix, out, log_total = saved
-    queries = _Queries(q, d_out, log_total, (d_out * out).sum(-1, keepdims=True))
     dot = functools.partial(product, dtype=how.dtype)
 
-    def add_prefix(d_prefix: KV, x: _Queries) -> tuple[KV, jax.Array]:
-        assert prefix is not None
-        weights = jnp.exp(dot("hnd,hkd->hnk", x.q, prefix.keys) - x.log_total)
-        d_scores = weights * (dot("hnd,hkd->hnk", x.d_out, prefix.values) - x.offset)
-        # As [h, d, k], so that the queries are transposed and not the far larger scores.
-        new = KV(dot("hnd,hnk->hdk", x.q, d_scores), dot("hnd,hnk->hdk", x.d_out, weights))
-        return jax.tree.map(jnp.add, d_prefix, new), dot("hnk,hkd->hnd", d_scores, prefix.keys)
+    def piece(
+        totals: tuple[KV, KV | None], view: View, queries: tuple[jax.Array, ...]
+    ) -> tuple[tuple[KV, KV | None], jax.Array]:
+        (d_pool, d_prefix), (q, d_out, log_total, offset) = totals, queries
 
-    def add_chunk(chunk: jax.Array, carry: tuple[jax.Array, KV]) -> tuple[jax.Array, KV]:
-        (d_q, d_pool), (kv, scores) = carry, _read(how, q, pool, view, chunk)
-        weights = jnp.exp(scores - log_total)
-        d_scores = weights * (dot("hbqd,hbkd->hbqk", d_out, kv.values) - queries.offset)
-        new = KV(dot("hbqk,hbqd->hbkd", d_scores, q), dot("hbqk,hbqd->hbkd", weights, d_out))
-        d_pool = jax.tree.map(lambda x, y: x.at[:, view.slots[chunk]].add(y), d_pool, new)
-        return d_q + dot("hbqk,hbkd->hbqd", d_scores, kv.keys), d_pool
+        def back(scores: jax.Array, kv: KV) -> tuple[jax.Array, jax.Array, jax.Array]:
+            weights, axes = jnp.exp(scores - log_total), _axes(kv.keys)
+            d_scores = weights * (dot(f"hbqd,{axes}->hbqk", d_out, kv.values) - offset)
+            return weights, d_scores, dot(f"hbqk,{axes}->hbqd", d_scores, kv.keys)
 
-    d_q, d_prefix = jnp.zeros_like(q), None
-    if prefix is not None:
-        zeros = KV(*(jnp.zeros_like(x.swapaxes(1, 2)) for x in prefix))
-        transposed, d_q = _scan_queries(how, add_prefix, zeros, queries)
-        d_prefix = KV(*(x.swapaxes(1, 2) for x in transposed))
-    d_q, d_pool = _over_chunks(view, add_chunk, (d_q, jax.tree.map(jnp.zeros_like, pool)))
-    return d_q, d_pool, None, d_prefix
+        def add_chunk(chunk: jax.Array, carry: tuple[jax.Array, KV]) -> tuple[jax.Array, KV]:
+            kv, scores = _read(how, q, pool, view, chunk)
+            weights, d_scores, d_q = back(scores, kv)
+            new = KV(dot("hbqk,hbqd->hbkd", d_scores, q), dot("hbqk,hbqd->hbkd", weights, d_out))
+            slots = view.slots[chunk]
+            return carry[0] + d_q, jax.tree.map(lambda x, y: x.at[:, slots].add(y), carry[1], new)
+
+        d_q = jnp.zeros_like(q)
+        if prefix is not None:
+            weights, d_scores, d_q = back(dot("hbqd,hkd->hbqk", q, prefix.keys), prefix)
+            # As [h, d, k], so that the queries are transposed and not the far larger scores.
+            new = KV(dot("hbqd,hbqk->hdk", q, d_scores), dot("hbqd,hbqk->hdk", d_out, weights))
+            d_prefix = jax.tree.map(jnp.add, d_prefix, new)
+        d_q, d_pool = _over_chunks(view, add_chunk, (d_q, d_pool))
+        return (d_pool, d_prefix), d_q
+
+    transposed = functools.partial(jax.tree.map, lambda x: x.swapaxes(1, 2))
+    zeros = jax.tree.map(jnp.zeros_like, (pool, transposed(prefix)))
+    queries = q, d_out, log_total, (d_out * out).sum(-1, keepdims=True)
+    (d_pool, d_prefix), d_q = _over_pieces(how, piece, zeros, view, queries)
+    return d_q, d_pool, None, transposed(d_prefix)
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _no_keys(q: jax.Array) -> _Softmax:
-    ones = jnp.ones_like(q[..., :1])
-    return _Softmax(jnp.zeros_like(q), ones, ones * _HIDDEN)
+def _axes(x: jax.Array) -> str:
+    """Of a prefix's keys or values, or of a chunk's."""
+    return "hkd" if x.ndim == 3 else "hbkd"
 
 
 def _read(
@@ -150,20 +152,39 @@ def _read(
 def _over_chunks(view: View, add: Callable[[Any, Any], Any], start: Any) -> Any:
     if len(view.slots) == 1:
         return add(0, start)
-    used = view.visible.any((1, 2, 3))
-    return jax.lax.fori_loop(0, jnp.max(used * jnp.arange(1, len(used) + 1)), add, start)
+    return jax.lax.fori_loop(0, _reach(view.visible.any((1, 2, 3))), add, start)
 
 
-def _scan_queries(how: Arithmetic, step: Callable[..., Any], carry: Any, queries: Any) -> Any:
-    """Scans over `[h, b, q, ...]` arrays in `[h, n, ...]` pieces, whose scores stay in cache."""
-    h, b, q, _ = jax.tree.leaves(queries)[0].shape
-    pieces = jax.tree.map(lambda x: _in_chunks(x.reshape(h, b * q, -1), 1, 8 * how.tile), queries)
-    carry, results = jax.lax.scan(step, carry, pieces)
+def _over_pieces(
+    how: Arithmetic, step: Callable[..., Any], carry: Any, view: View, queries: Any
+) -> Any:
+    """Scans `step(carry, view in chunks, queries)` over a few blocks of `[h, b, q, ...]` at a time.
 
-    def whole(x: jax.Array) -> jax.Array:
-        return x.swapaxes(0, 1).reshape(h, -1, x.shape[-1])[:, : b * q].reshape(h, b, q, -1)
+    Their scores then stay in cache. Blocks of like length go together, so short ones stop early.
+    """
+    h, blocks, q, d = jax.tree.leaves(queries)[0].shape
+    most = max(min(8 * how.tile // q, 48 * how.tile // (h * d)), 1)  # by scores, and by keys
 
-    return carry, jax.tree.map(whole, results)
+    def run(carry: Any, view: View, queries: Any) -> Any:
+        return step(carry, View(*(_in_chunks(x, x.ndim - 1, how.tile) for x in view)), queries)
+
+    if blocks <= most:
+        return run(carry, view, queries)
+    order = jnp.argsort(_reach(view.visible.any(1)))
+    pieces = (
+        View(*(_in_chunks(x[order], 0, most) for x in view)),
+        jax.tree.map(lambda x: _in_chunks(x[:, order], 1, most), queries),
+    )
+    carry, results = jax.lax.scan(lambda carry, piece: run(carry, *piece), carry, pieces)
+    place = jnp.argsort(order)
+    return carry, jax.tree.map(
+        lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, place], results
+    )
+
+
+def _reach(used: jax.Array) -> jax.Array:
+    """How far along the last axis anything is used."""
+    return jnp.max(used * jnp.arange(1, used.shape[-1] + 1), axis=-1)
 
 
 def _in_chunks(x: jax.Array, axis: int, most: int) -> jax.Array:

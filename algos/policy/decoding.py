@@ -61,10 +61,10 @@ def unstack_layers(
     if arch.arithmetic.dtype == "float32":  # bfloat16 would round small adapters away
         variables = merge_adapters(arch, variables)
     # As for every other token of a rollout. A fused kernel could not run outside `shard_map`.
-    unfused = dataclasses.replace(arch.arithmetic, fused_attention=None)
+    unfused = _computed_with(arch, fused_attention=None)
     stacked = LayerWeights(
         {name: tree["layers"] for name, tree in variables.items()},
-        encode_prefix(dataclasses.replace(arch, arithmetic=unfused), variables, prefix),
+        encode_prefix(unfused, variables, prefix),
     )
     stacked = jax.tree.map(lambda x: x.astype(arch.arithmetic.dtype) if x.ndim > 2 else x, stacked)
     return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(arch.layers)]
@@ -92,6 +92,8 @@ class Parts(NamedTuple):
 
 
 def parts_of(arch: Architecture) -> Parts:
+    # With so few queries the cost is in reading keys, so finer chunks that stop sooner pay.
+    arch = _computed_with(arch, tile=arch.arithmetic.tile // 2)
     return Parts(*(functools.partial(part, arch) for part in (_embed, _layer, _norm)))
 
 
@@ -106,6 +108,10 @@ def extend(parts: Parts, weights: Weights, cache: Cache, blocks: Blocks) -> tupl
 
 def logits(arch: Architecture, unembedding: jax.Array, hidden: jax.Array) -> jax.Array:
     return product("nd,vd->nv", hidden, unembedding, arch.arithmetic.dtype)
+
+
+def _computed_with(arch: Architecture, **changes: Any) -> Architecture:
+    return dataclasses.replace(arch, arithmetic=dataclasses.replace(arch.arithmetic, **changes))
 
 
 def _embed(

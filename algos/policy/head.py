@@ -28,7 +28,7 @@ def token_logprobs(
 
 
 def _chunk_size(how: Arithmetic) -> int:
-    return 4 * how.tile
+    return 2 * how.tile
 
 
 def _slice(how: Arithmetic, x: jax.Array, chunk: jax.Array) -> jax.Array:

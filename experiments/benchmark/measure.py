@@ -13,13 +13,13 @@ from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.products import product
 from turnax.algos.policy.transformer import init_variables
 from turnax.algos.update import TrainState
-from turnax.experiments.benchmark.memory import peak_rss_gb
 from turnax.experiments.benchmark.synthetic import synthetic_env, synthetic_model
 from turnax.experiments.benchmark.workloads import Workload
 from turnax.experiments.config.loading import flatten, load_config, parse_overrides
 from turnax.experiments.config.schema import Config
 from turnax.experiments.devices import Devices, choose_devices, replicate
 from turnax.experiments.errors import UserError
+from turnax.experiments.memory import peak_rss_gb
 from turnax.experiments.training.agent import Agent
 from turnax.experiments.training.rl import RL
 from turnax.experiments.training.stage import fresh_optimizer_state
@@ -32,7 +32,7 @@ def measure(workload: Workload, overrides: Iterable[str] = (), steps: int = 2) -
     if steps < 1:
         raise UserError(f"a benchmark needs at least 1 step, not {steps}")
     config = workload_config(workload, list(overrides))
-    devices = choose_devices(config.devices)
+    devices = choose_devices(config.devices, workload.cpu_devices)
     with Agent(config, synthetic_model(workload), synthetic_env(workload), devices) as agent:
         arch, stage = agent.model.arch, RL(agent)
         weights = jax.jit(init_variables, static_argnums=0)(arch, jax.random.key(0))

@@ -39,7 +39,9 @@ class Workload:
     turn_tokens: int
     reply: int  # between turns
     compiled: bool = False
+    # Settings of turnax, chosen for two CPU cores. They do not change the work.
     micro_batch_tokens: int
+    cpu_devices: int = 1
 
     @property
     def episode_tokens(self) -> int:
@@ -68,6 +70,7 @@ WORKLOADS = {
         reply=6,
         compiled=True,
         micro_batch_tokens=1024,
+        cpu_devices=2,
     ),
 }
 

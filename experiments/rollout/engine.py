@@ -16,6 +16,7 @@ from turnax.algos.policy.decoding import Blocks, extend
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host
 from turnax.experiments.devices import Devices
+from turnax.experiments.memory import release_free_memory
 from turnax.experiments.rollout.passes import Draws, passes_for
 
 _PREFILL_BLOCK = 8  # tokens
@@ -65,6 +66,8 @@ class Engine:
     def close(self) -> None:
         """Frees the cache, which the update has no use for."""
         del self._weights, self._cache
+        if not self._arch.is_small:
+            release_free_memory()
 
     def clear(self, rows: Sequence[int]) -> None:
         """Makes these rows empty contexts, and frees the slots that no other row reads."""

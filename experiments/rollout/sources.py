@@ -23,7 +23,7 @@ def open_rollouts(
     source: Rollouts
     if dialogue.env.token_view is not None and dialogue.knows_symbols:
         env = dialogue.env.token_view(dialogue.chat.tokenizer)
-        parallel = config.parallel or (256 if devices[0].platform == "cpu" else 4096) * len(devices)
+        parallel = config.parallel or (128 if devices[0].platform == "cpu" else 4096) * len(devices)
         source = CompiledRollouts(dialogue, env, parallel, devices)
     else:
         source = open_hosted(dialogue, config, devices, -(-most // jax.process_count()))

@@ -17,8 +17,6 @@ from turnax.algos.update import AXIS, Batch, Optimizer, TrainState
 from turnax.experiments import hosts
 from turnax.experiments.devices import Devices, on_all_hosts
 
-_BLOCK = 32  # tokens that attend as one block
-
 
 class Rows(NamedTuple):
     """What an update trains on."""
@@ -39,6 +37,7 @@ def trained_rows(prefix: Host, tokens: Host, turn: Any, **targets: Any) -> Rows:
 class Learner:
     def __init__(self, arch: Architecture, devices: Devices, micro_batch_tokens: int) -> None:
         self.devices, self._micro_batch_tokens = devices, micro_batch_tokens
+        self._block = 32 if arch.is_small else 64  # tokens that attend as one block
         self.shares = len(on_all_hosts(devices))
         self._update, self._score = _pmapped(arch, on_all_hosts(devices))
 
@@ -66,7 +65,7 @@ class Learner:
     def batch(self, rows: Rows, temperature: float, together: int = 1) -> Batch:
         """A first axis of this host's devices, each with a run of neighbouring rows."""
         tokens = max(self._micro_batch_tokens, together * rows.tokens.shape[1])
-        packing = Packing(-(-tokens // _BLOCK) * _BLOCK, _BLOCK, together)
+        packing = Packing(-(-tokens // self._block) * self._block, self._block, together)
         shares = []
         for index in np.split(np.arange(len(rows.tokens)), self.shares)[
             hosts.own_share(self.shares)

@@ -30,7 +30,7 @@ def test_the_chunked_head_matches_the_plain_one_over_several_chunks():
     tokens, weights = rng.integers(20, size=600), rng.normal(size=count).astype("f")
 
     def chunked(hidden, table):
-        logp, entropy = token_logprobs(hidden, table, tokens, count, Arithmetic(tile=64))
+        logp, entropy = token_logprobs(hidden, table, tokens, count, Arithmetic())
         return logp[:count] @ weights, entropy[:count]
 
     def plain(hidden, table):
