@@ -61,8 +61,10 @@ def test_two_hosts_train_what_one_does_and_resume_after_one_is_killed(tmp_path):
     train(load_config(RUN[0], [*RUN[1:], "devices=2"]), one, progress=False)
     assert relative_error(gradients(two), gradients(one)) < 1e-5
     for row, expected in zip(reproducible(two), reproducible(one), strict=True):
-        assert row.pop("stage") == expected.pop("stage")
-        assert row == pytest.approx(expected, rel=1e-4, abs=1e-5)
+        numbers = {name: x for name, x in expected.items() if isinstance(x, float)}
+        assert row == expected | {
+            n: pytest.approx(x, rel=1e-4, abs=1e-5) for n, x in numbers.items()
+        }
     assert evaluate(two) == evaluate(one)
 
 

@@ -23,7 +23,7 @@ def random_view():
     own = np.arange(BLOCKS * TOKENS).reshape(BLOCKS, TOKENS)
     others = [RNG.permutation(np.setdiff1d(own, block))[: LISTED - TOKENS] for block in own]
     visible = (RNG.random((BLOCKS, TOKENS, LISTED)) < 0.5) & (np.arange(LISTED) < 17)
-    return View(np.hstack([own, others]), visible | np.eye(TOKENS, LISTED, dtype=bool))
+    return View(jnp.hstack([own, np.array(others)]), visible | jnp.eye(TOKENS, LISTED, dtype=bool))
 
 
 VIEW = random_view()
