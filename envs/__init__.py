@@ -1,9 +1,36 @@
-"""Tool environments. Importing this registers them with gymnasium. What is exported is public."""
+"""Tool environments, the kit to build them, and rewards. What is exported is public.
 
-from turnax.envs import registry
-from turnax.envs.gym_view import AnyText
+Importing this registers the built-in environments with gymnasium.
+"""
+
+from turnax.envs import registry, rewards
+from turnax.envs.kit.attempt import Attempt, Task
+from turnax.envs.kit.code import Code
+from turnax.envs.kit.env import ToolEnv
+from turnax.envs.kit.faults import Faults
+from turnax.envs.kit.recordings import record, replay
+from turnax.envs.kit.sandbox import InfrastructureError
+from turnax.envs.kit.session import ToolCall
+from turnax.envs.kit.tools import tool
+from turnax.envs.kit.world import State
 from turnax.envs.registry import make
+from turnax.envs.text_env import AnyText
 
 registry.register()
 
-__all__ = ["AnyText", "make"]
+__all__ = [
+    "AnyText",
+    "Attempt",
+    "Code",
+    "Faults",
+    "InfrastructureError",
+    "State",
+    "Task",
+    "ToolCall",
+    "ToolEnv",
+    "make",
+    "record",
+    "replay",
+    "rewards",
+    "tool",
+]

@@ -5,22 +5,25 @@ gymnasium view all derive from one `Environment`.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from turnax.envs.events import Events
+from turnax.envs.rewards import Reward
+
 ABSENT = -1  # the value of a field that an observation does not show
 
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
-    """A string argument. If it is `open`, any other string is valid and means the last choice."""
+    """An argument. If `open`, any string means the first choice among its words, else the last."""
 
     name: str
-    choices: tuple[str, ...]
+    choices: tuple[str | int | bool | None, ...]
     open: bool = False
 
 
@@ -31,12 +34,20 @@ class Tool:
     parameters: tuple[Parameter, ...] = ()
 
 
+class Answer(Tool):
+    """Said as `<final_output>`. A value that is none of a field's choices arrives as `ABSENT`."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Field:
     """One line of an observation. An observation holds, for each field, an index into `values`."""
 
     name: str
     values: tuple[str | int, ...]
+
+    def first(self, cases: Mapping[Any, ArrayLike]) -> jax.Array:
+        """The index of the first value whose condition holds, or `ABSENT`."""
+        return jnp.select(list(cases.values()), list(map(self.values.index, cases)), ABSENT)
 
 
 class Call(NamedTuple):
@@ -47,7 +58,7 @@ class Call(NamedTuple):
 class Transition(NamedTuple):
     state: Any
     observation: jax.Array  # [fields]
-    events: Any  # what happened: all that a reward may read
+    events: Events  # of this turn. Rewards read their sum over the episode
     done: jax.Array
 
 
@@ -55,7 +66,7 @@ class Transition(NamedTuple):
 class Environment:
     name: str
     instructions: str
-    tools: tuple[Tool, ...]
+    tools: tuple[Tool, ...]  # one may be an `Answer`
     fields: tuple[Field, ...]
     max_turns: int
     # For the splits "train" and "eval", a pytree with a first axis of tasks.
@@ -63,12 +74,13 @@ class Environment:
     # (task, key) -> (state, observation)
     reset: Callable[[Any, jax.Array], tuple[Any, jax.Array]]
     step: Callable[[Any, Call], Transition]
-    # events -> the turn's reward
-    reward: Callable[[Any], jax.Array]
+    reward: Reward
     # The true state -> (success, metrics)
     verify: Callable[[Any], tuple[jax.Array, dict[str, jax.Array]]]
     # By name, scripted policies: (state, key) -> call
     demonstrators: Mapping[str, Callable[[Any, jax.Array], Call]]
+    measures: tuple[str, ...] = ()  # the `Events` that are also metrics
+    claims: tuple[str, ...] = ()  # the answer's fields that repeat what a tool showed
 
     @property
     def max_parameters(self) -> int:
@@ -83,3 +95,22 @@ def observation(fields: tuple[Field, ...], **shown: ArrayLike) -> jax.Array:
     if unknown := shown.keys() - {field.name for field in fields}:
         raise KeyError(f"no such fields: {sorted(unknown)}")
     return jnp.stack([jnp.asarray(shown.get(field.name, ABSENT), jnp.int32) for field in fields])
+
+
+def shown_if(condition: ArrayLike, **values: ArrayLike) -> dict[str, jax.Array]:
+    """Keywords for `observation`."""
+    return {name: jnp.where(condition, value, ABSENT) for name, value in values.items()}
+
+
+def outcome(answered: jax.Array, parts: Sequence[jax.Array]) -> Events:
+    """The events of a turn that may be the answer, given whether each part is then right."""
+    right = jnp.stack(parts) & answered
+    return Events(answers=answered, parts_right=right.mean(), all_right=right.all())
+
+
+def first_call(tools: tuple[Tool, ...], plan: Sequence[tuple[ArrayLike, ...]]) -> Call:
+    """For scripted players: the first row `(applies, tool, *arguments)` that applies."""
+    width = 2 + max(len(tool.parameters) for tool in tools)
+    rows = jnp.array([[*row, *[0] * (width - len(row))] for row in plan], jnp.int32)
+    row = rows[rows[:, 0].argmax()]
+    return Call(row[1], row[2:])

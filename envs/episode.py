@@ -1,4 +1,4 @@
-"""What every built-in environment's episodes have in common: bad calls, counting and ending."""
+"""What every built-in environment's episodes have in common: bad calls, payment and ending."""
 
 from typing import Any, NamedTuple
 
@@ -6,53 +6,89 @@ import jax
 import jax.numpy as jnp
 
 from turnax.envs.declaration import ABSENT, Call, Environment, Field
+from turnax.envs.events import Amount, Events
+from turnax.envs.messages import ERRORS, MALFORMED
 
-# An episode's observations have this field after the environment's own.
-ERROR = Field("error", ("not a JSON tool call", "unknown tool", "bad arguments"))
-MALFORMED, UNKNOWN_TOOL, BAD_ARGUMENTS = range(3)
+ERROR = Field("error", ERRORS)  # an episode's observations have it after the environment's own
+# Differences of multiples of this are exact in float32, up to 8. So episodes with equal rewards
+# have equal returns, and no rounding error becomes an advantage.
+_CENT = 2.0**-21
+
+
+class Turn(NamedTuple):
+    """An agent's message, as read."""
+
+    call: Call
+    error: Amount = ABSENT  # an index into `ERRORS`
+    chatter: Amount = False
+    language_change: Amount = False
+    polite: Amount = False
+    forbidden: Amount = False
 
 
 class Episode(NamedTuple):
     state: Any
-    turns: jax.Array
+    events: Events  # so far
+    paid: jax.Array
     bad_calls: jax.Array
     terminated: jax.Array
 
 
-def begin(env: Environment, task: Any, seed: jax.Array) -> tuple[Episode, jax.Array]:
+def begin(
+    env: Environment, task: Any, seed: jax.Array, training_step: Amount
+) -> tuple[Episode, jax.Array]:
     """The start of an episode, and its first observation."""
     state, observation = env.reset(task, jax.random.key(seed))
-    zero = jnp.zeros((), jnp.int32)
-    return Episode(state, zero, zero, jnp.zeros((), bool)), jnp.append(observation, ABSENT)
+    zero, call = jnp.float32(0), Call(jnp.int32(0), jnp.zeros(env.max_parameters, jnp.int32))
+    events = jax.tree.map(lambda _: zero, jax.eval_shape(env.step, state, call).events)
+    events = events._replace(training_step=zero + training_step)
+    return Episode(state, events, zero, zero, jnp.bool(False)), jnp.append(observation, ABSENT)
 
 
-def advance(
-    env: Environment, episode: Episode, call: Call, error: jax.Array
-) -> tuple[Episode, jax.Array, jax.Array]:
+def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, jax.Array, jax.Array]:
     """Plays a turn, and returns the episode, the observation and the reward.
 
-    A call with an `error` other than `ABSENT` uses up its turn and changes nothing else. A turn
-    after the end changes nothing at all.
+    A turn is paid the change in the episode's reward, so the return is right wherever the episode
+    is cut off. One with an error is counted and changes nothing else. One after the end changes
+    nothing at all.
     """
     live = ~is_over(env, episode)
-    acts = live & (error == ABSENT)
-    state, observation, events, done = env.step(episode.state, call)
-    episode = Episode(
+    acts = live & (turn.error == ABSENT)
+    state, observation, happened, done = env.step(episode.state, turn.call)
+    said = Events(
+        turns=1,
+        calls=acts & (happened.answers == 0),
+        malformed=turn.error == MALFORMED,
+        failed_calls=turn.error > MALFORMED,
+        chatter=turn.chatter,
+        language_changes=turn.language_change,
+        polite=turn.polite,
+        forbidden_commands=turn.forbidden,
+        details=jax.tree.map(jnp.zeros_like, happened.details),
+    )
+    events = jax.tree.map(
+        lambda total, a, b: total + acts * jnp.float32(a) + live * jnp.float32(b),
+        *(episode.events, happened, said),
+    )
+    due = jnp.round(jnp.float32(env.reward(events).value) / _CENT) * _CENT
+    new = Episode(
         state=jax.tree.map(lambda new, old: jnp.where(acts, new, old), state, episode.state),
-        turns=episode.turns + live,
+        events=events,
+        paid=due,
         bad_calls=episode.bad_calls + (live & ~acts),
         terminated=episode.terminated | (acts & done),
     )
-    observation = jnp.append(jnp.where(acts, observation, ABSENT), error)
-    return episode, observation, jnp.where(acts, env.reward(events), 0.0)
+    return new, jnp.append(jnp.where(acts, observation, ABSENT), turn.error), due - episode.paid
 
 
 def is_over(env: Environment, episode: Episode) -> jax.Array:
-    return episode.terminated | (episode.turns >= env.max_turns)
+    return episode.terminated | (episode.events.turns >= env.max_turns)
 
 
 def judge(env: Environment, episode: Episode) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The verifier's verdict and the metrics, were the episode to end now."""
-    success, metrics = env.verify(episode.state)
-    metrics = metrics | {"valid_calls": 1 - episode.bad_calls / jnp.maximum(episode.turns, 1)}
-    return success, {name: value.astype(jnp.float32) for name, value in metrics.items()}
+    """The verifier's verdict and the metrics, were the episode to end now. NaN is no value."""
+    (success, metrics), events = env.verify(episode.state), episode.events
+    metrics = metrics | {"valid_calls": 1 - episode.bad_calls / jnp.maximum(events.turns, 1)}
+    metrics |= {name: getattr(events, name) for name in env.measures}
+    metrics |= {f"reward/{name}": value for name, value in env.reward(events).metrics.items()}
+    return success, {name: jnp.float32(value) for name, value in metrics.items()}

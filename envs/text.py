@@ -5,54 +5,63 @@ tool and then each argument. A tokenizer that knows the symbols reads each as on
 """
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from turnax.envs.declaration import ABSENT, Environment, Field, Parameter, Tool
-from turnax.envs.episode import BAD_ARGUMENTS, ERROR, MALFORMED, UNKNOWN_TOOL
+import numpy as np
 
-_TAGGED = re.compile(r"\s*(?:<think>.*?</think>)?\s*<tool_call>(.*)</tool_call>\s*", re.DOTALL)
+from turnax.envs import messages, wording
+from turnax.envs.answers import comparable
+from turnax.envs.declaration import ABSENT, Answer, Call, Environment, Field, Parameter, Tool
+from turnax.envs.episode import ERROR, Turn
+from turnax.envs.messages import BAD_ARGUMENTS, MALFORMED, UNKNOWN_TOOL, FinalOutput, MessageError
 
-
-class CallError(ValueError):
-    """A message that is not a valid call. `kind` indexes the values of the `error` field."""
-
-    def __init__(self, kind: int) -> None:
-        super().__init__(ERROR.values[kind])
-        self.kind = kind
+# What follows an argument: another, the end of a call, or the end of an answer.
+ENDINGS = ", ", "}}", "}" + messages.CLOSE
 
 
-def tool_schema(tool: Tool) -> dict[str, Any]:
-    """The tool as OpenAI's API and chat templates describe one."""
-    properties = {
-        p.name: {"type": "string"} | ({} if p.open else {"enum": list(p.choices)})
-        for p in tool.parameters
-    }
-    parameters = {"type": "object", "properties": properties, "required": list(properties)}
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
+def tool_schemas(env: Environment) -> list[dict[str, Any]]:
+    """The tools as OpenAI's API and chat templates describe them."""
+    return [_schema(tool) for tool in env.tools if not isinstance(tool, Answer)]
+
+
+def system_prompt(env: Environment) -> str:
+    lines = [f"{env.instructions} You have {env.max_turns} turns."]
+    for answer in (tool for tool in env.tools if isinstance(tool, Answer)):
+        lines.append(messages.how_to_answer(p.name for p in answer.parameters))
+        lines += [
+            f"{p.name} is one of {', '.join(map(json.dumps, p.choices))}."
+            for p in answer.parameters
+        ]
+    return "\n".join(lines)
 
 
 def tool_symbol(tool: Tool) -> str:
+    if isinstance(tool, Answer):
+        return messages.OPEN + "{"
     return f'{{"name": {json.dumps(tool.name)}, "arguments": {{' + ("" if tool.parameters else "}}")
+
+
+def closing(tool: Tool) -> int:
+    """The place in `ENDINGS` of what ends its last argument."""
+    return 2 if isinstance(tool, Answer) else 1
+
+
+def argument_symbol(parameter: Parameter, choice: object, ending: int) -> str:
+    return f"{json.dumps(parameter.name)}: {json.dumps(choice)}{ENDINGS[ending]}"
 
 
 def argument_symbols(tool: Tool) -> list[list[str]]:
     """For each parameter, the symbol of each choice."""
     return [
-        [
-            f"{json.dumps(p.name)}: {json.dumps(choice)}"
-            + ("}}" if p is tool.parameters[-1] else ", ")
-            for choice in p.choices
-        ]
+        [argument_symbol(p, c, closing(tool) if p is tool.parameters[-1] else 0) for c in p.choices]
         for p in tool.parameters
     ]
 
 
 def field_symbols(env: Environment) -> list[list[str]]:
     """For each field of an episode's observations, the symbol of each value."""
-    return [_lines(field) for field in (*env.fields, ERROR)]
+    return [[_line(field, value) for value in field.values] for field in (*env.fields, ERROR)]
 
 
 def all_symbols(env: Environment) -> list[str]:
@@ -76,49 +85,62 @@ def call_text(env: Environment, tool: int, arguments: Sequence[int]) -> str:
     return tool_symbol(env.tools[tool]) + "".join(choices[i] for choices, i in chosen)
 
 
-def parse_call(env: Environment, message: str) -> tuple[int, list[int]]:
-    """The tool and the arguments of `{"name": ..., "arguments": {...}}`.
-
-    The forms that chat models are trained on count too: the object inside `<tool_call>` tags,
-    `parameters` for `arguments`, and the arguments as a JSON string or left out.
-    """
-    tagged = _TAGGED.fullmatch(message)
-    call = _json_object(tagged[1] if tagged else message, MALFORMED)
-    if not isinstance(call.get("name"), str):
-        raise CallError(MALFORMED)
-    names = [tool.name for tool in env.tools]
-    if call["name"] not in names:
-        raise CallError(UNKNOWN_TOOL)
-    tool = names.index(call["name"])
-    given = call.get("arguments", call.get("parameters", {}))
-    if isinstance(given, str):
-        given = _json_object(given, BAD_ARGUMENTS)
-    parameters = env.tools[tool].parameters
-    if not isinstance(given, dict) or given.keys() != {p.name for p in parameters}:
-        raise CallError(BAD_ARGUMENTS)
-    return tool, [_choice(p, given[p.name]) for p in parameters]
-
-
-def _json_object(text: str, error: int) -> dict[str, Any]:
+def read_turn(env: Environment, message: str) -> Turn:
+    arguments: Any = np.zeros(env.max_parameters, np.int32)
+    tool, given, chatter, error = 0, None, "", ABSENT
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        raise CallError(error) from None
-    if not isinstance(value, dict):
-        raise CallError(error)
-    return value
+        name, given, chatter = _read(message)
+        names = [None if isinstance(tool, Answer) else tool.name for tool in env.tools]
+        if name not in names:
+            raise MessageError(MALFORMED if name is None else UNKNOWN_TOOL)
+        parameters = env.tools[tool := names.index(name)].parameters
+        if not isinstance(given, dict) or given.keys() != {p.name for p in parameters}:
+            raise MessageError(BAD_ARGUMENTS)
+        choose = _answered if name is None else _choice
+        arguments[: len(parameters)] = [choose(p, given[p.name]) for p in parameters]
+    except MessageError as bad:
+        error = bad.kind
+    words = list(wording.strings([chatter, given]))
+    return Turn(
+        Call(np.int32(tool), arguments),  # type: ignore[arg-type]
+        error,
+        chatter=bool(chatter),
+        language_change=any(map(wording.scripts, [message, *words])),
+        polite=wording.is_polite(chatter),
+        forbidden=any(map(wording.is_forbidden, words)),
+    )
+
+
+def _read(message: str) -> tuple[str | None, Any, str]:
+    """The tool's name, or None for an answer; the arguments; and the chatter."""
+    said = messages.read_message(message)
+    if isinstance(said, FinalOutput):
+        return None, messages.json_object(said.body), said.chatter
+    return said
 
 
 def _choice(parameter: Parameter, value: object) -> int:
     if isinstance(value, str) and value in parameter.choices:
         return parameter.choices.index(value)
     if isinstance(value, str) and parameter.open:
-        return len(parameter.choices) - 1
-    raise CallError(BAD_ARGUMENTS)
+        named = [wording.has_word(value, str(choice)) for choice in parameter.choices[:-1]]
+        return [*named, True].index(True)
+    raise MessageError(BAD_ARGUMENTS)
 
 
-def _lines(field: Field) -> list[str]:
-    return [_line(field, value) for value in field.values]
+def _answered(parameter: Parameter, value: object) -> int:
+    choices = list(map(comparable, parameter.choices))
+    return choices.index(comparable(value)) if comparable(value) in choices else ABSENT
+
+
+def _schema(tool: Tool) -> dict[str, Any]:
+    properties = {
+        p.name: {"type": "string"} | ({} if p.open else {"enum": list(p.choices)})
+        for p in tool.parameters
+    }
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _line(field: Field, value: str | int) -> str:

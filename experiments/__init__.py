@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from turnax.experiments.config.schema import Config as Config
     from turnax.experiments.data.checking import check_data as check_data
     from turnax.experiments.data.checking import convert_data as convert_data
+    from turnax.experiments.env_check.report import check_env as check_env
     from turnax.experiments.errors import UserError as UserError
     from turnax.experiments.evaluation.saved_run import evaluate as evaluate
     from turnax.experiments.runs.export import export as export
@@ -22,6 +23,7 @@ _HOMES = {
     "Config": "config.schema",
     "UserError": "errors",
     "check_data": "data.checking",
+    "check_env": "env_check.report",
     "collect": "training.collect",
     "convert_data": "data.checking",
     "evaluate": "evaluation.saved_run",

@@ -25,14 +25,17 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     with open_text(path) as file:
         text = file.read()
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json(path), dict):
         raise UserError(f"{path} must hold a JSON object")
     return value
 

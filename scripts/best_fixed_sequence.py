@@ -9,7 +9,7 @@ import numpy as np
 from turnax.algos.trajectory import Host
 from turnax.envs import text
 from turnax.envs.declaration import Call
-from turnax.envs.game import game, rules
+from turnax.envs.game import Game, rules
 
 
 def best_fixed_sequence(luck: Host | None = None) -> tuple[float, list[str]]:
@@ -17,7 +17,7 @@ def best_fixed_sequence(luck: Host | None = None) -> tuple[float, list[str]]:
 
     A depth-first search, which drops a sequence once too few tasks survive it to beat the best.
     """
-    env = game()
+    env = Game().declare()
     calls = [
         (tool, choice)
         for tool, declared in enumerate(env.tools)

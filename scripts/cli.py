@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from turnax.experiments import UserError
 
     try:
-        args.run(args)
+        return int(args.run(args) or 0)
     except UserError as error:
         if args.debug:
             raise
@@ -32,7 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("turnax: interrupted", file=sys.stderr)
         return 130
-    return 0
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -80,6 +79,26 @@ def _export(args: argparse.Namespace) -> None:
 
     export(args.folder, args.out, checkpoint=args.checkpoint)
     print(f"The model is in {args.out}.")
+
+
+def _check_env(args: argparse.Namespace) -> int:
+    from turnax.experiments import check_env
+
+    with contextlib.redirect_stdout(sys.stderr):
+        report = check_env(
+            args.env, args.overrides, spec=args.spec, calls=args.calls, tasks=args.tasks
+        )
+    if args.json:
+        print(json.dumps(report))
+    else:
+        print("{tasks} tasks, {eval_tasks} of them held out, and {tools} tools.".format(**report))
+        for name, own in report["baselines"].items():
+            reward = "not finite" if own["reward"] is None else f"{own['reward']:.3f}"
+            figures = f"success {own['success']:6.1%} on {own['tasks']} held out, reward {reward}"
+            print(f"  {name.replace('_', ' '):<12}{figures}  {own.get('message', '')}".rstrip())
+        notes = [f"note: {note}" for note in report["notes"]]
+        print(*notes, *report["problems"] or ["No problems found."], sep="\n")
+    return 1 if report["problems"] else 0
 
 
 def _check_data(args: argparse.Namespace) -> None:
@@ -174,6 +193,14 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("out", metavar="OUT")
     parser.add_argument("--checkpoint", **checkpoint)
+
+    parser = command("check-env", _check_env, "Check an environment. It exits 1 on a problem.")
+    parser.add_argument("env", metavar="ENV|FILE.yaml")
+    parser.add_argument("overrides", **overrides)
+    parser.add_argument("--spec", metavar="FILE", help="production's tool schemas, as JSON")
+    parser.add_argument("--calls", metavar="FILE", help="recorded production calls")
+    parser.add_argument("--tasks", type=int, default=64, metavar="N", help="to play, of each split")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
     parser = command("check-data", _check_data, "Summarise a trajectory or preference file.")
     parser.add_argument("file", metavar="FILE")

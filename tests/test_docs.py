@@ -1,7 +1,10 @@
 import re
 from pathlib import Path
 
-from turnax.experiments import load_config, train
+import pytest
+
+from support.episodes import demonstrate
+from turnax.experiments import check_env, load_config, train
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import all_keys
 
@@ -22,11 +25,40 @@ def test_links_between_pages_hold():
     assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_examples_of_a_users_environment_and_advantage_train(tmp_path, monkeypatch):
+@pytest.fixture
+def examples(tmp_path, monkeypatch):
     for text in PAGES.values():
         for name, content in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", text, re.DOTALL):
             (tmp_path / name).write_text(content)
+    recording = re.search(r"```jsonl\n(.*?)```", PAGES[ROOT / "docs/kit.md"], re.DOTALL)[1]
+    (tmp_path / "calls.jsonl").write_text(recording)
     monkeypatch.chdir(tmp_path)
+
+
+def test_the_kits_example_passes_its_check_and_trains(examples):
+    report = check_env("refunds.yaml", calls="calls.jsonl")
+    assert (report["tasks"], report["problems"]) == (20, [])
+    assert report["baselines"]["expert"] == {"tasks": 4, "success": 1, "reward": pytest.approx(1)}
+    short = (
+        "policy=tiny",
+        "steps=1",
+        "sft.steps=0",
+        "rollout.max_tokens=96",
+        "rollout.turn_tokens=4",
+    )
+    last = train(load_config("refunds.yaml", short), "run", progress=False)[-1]
+    assert last["rollout/reward/mean"] == pytest.approx(-0.4)  # the minimum, even when cut off
+    assert last["eval/success"] == 0
+
+
+def test_the_example_of_a_users_reward_runs():
+    example = {}
+    exec(re.search(r"```python\n(.*?)```", PAGES[ROOT / "docs/rewards.md"], re.DOTALL)[1], example)
+    played = demonstrate(example["env"], "expert", task=0)
+    assert played.total == pytest.approx(1 - 0.02 * (len(played.messages) - 1))
+
+
+def test_the_examples_of_a_users_environment_and_advantage_train(examples):
     overrides = "policy=tiny", "steps=1", "algo.advantage=parts.py:above_median", "algo.scale=0.5"
     rows = train(load_config("guess.yaml", overrides), "run", progress=False)
     assert 2 < rows[-1]["rollout/turns/mean"] <= 3

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from turnax.envs.declaration import Call
+from turnax.envs.declaration import Call, first_call
 from turnax.envs.game import rules
 from turnax.envs.game.rules import State
 
@@ -45,15 +45,14 @@ def _guessed_crossing(state: State, key: jax.Array) -> jax.Array:
 
 
 def _follow_order(state: State, crossing: jax.Array, checks: jax.Array) -> Call:
-    plan = [  # the first that applies is played
+    plan = [
         (~state.detected, rules.STATUS, 0),
         (state.healed, rules.MOVE, rules.TO_COVER),
         (state.distance > 0, crossing, rules.TO_ALLY),
         (checks & ~state.checked, rules.CHECK, 0),
         (True, rules.USE, state.task.item),
     ]
-    applies, tools, arguments = (jnp.array(column) for column in zip(*plan, strict=True))
-    return Call(tools[applies.argmax()], arguments[applies.argmax()][None])
+    return first_call(rules.TOOLS, plan)
 
 
 DEMONSTRATORS = {"expert": expert, "trainee": trainee, "novice": novice}

@@ -1,25 +1,24 @@
-"""The game's rewards: functions of a turn's events."""
+"""The game's rewards."""
 
-import jax
-
-from turnax.envs.game.rules import Events
-
-
-def outcome(events: Events) -> jax.Array:
-    return 1.0 * events.healed + 1.0 * events.both_in_cover - 2.0 * events.death
+from turnax.envs.events import Amount, Events
+from turnax.envs.game.rules import MAX_TURNS
+from turnax.envs.rewards import Reward, with_process
 
 
-def process(events: Events) -> jax.Array:
-    return -0.3 * events.exposed_move + 0.1 * events.first_check - 1.0 * events.missing_item
+def _outcome(events: Events) -> Amount:
+    own = events.details
+    return 1.0 * own.healed + 1.0 * own.both_in_cover - 2.0 * own.death
 
 
-def shaped(events: Events) -> jax.Array:
-    return outcome(events) + process(events)
-
-
-def win_only(events: Events) -> jax.Array:
-    """Wrong on purpose: it pays for ending alive in cover, with or without the ally."""
-    return 1.0 * events.took_cover
-
-
-REWARDS = {"shaped": shaped, "outcome": outcome, "win_only": win_only}
+_OUTCOME = Reward(_outcome, minimum=-2.0)
+_PROCESS = {
+    "exposed_move": Reward(lambda e: -0.3 * e.details.exposed_move, minimum=-0.3 * MAX_TURNS),
+    "first_check": Reward(lambda e: 0.1 * e.details.first_check),
+    "missing_item": Reward(lambda e: -1.0 * e.details.missing_item, minimum=-1.0 * MAX_TURNS),
+}
+REWARDS = {
+    "shaped": with_process(_OUTCOME, _PROCESS, weight=1.0),
+    "outcome": _OUTCOME,
+    # Wrong on purpose: it pays for ending alive in cover, with or without the ally.
+    "win_only": Reward(lambda events: events.details.took_cover),
+}

@@ -9,8 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from turnax.envs.declaration import ABSENT, Call, Field, Parameter, Tool, Transition, observation
+from turnax.envs.declaration import Call, Field, Parameter, Tool, Transition, observation, shown_if
+from turnax.envs.events import Events
 
+INSTRUCTIONS = "You are a field medic under fire. Follow the order, one tool call a turn."
+MAX_TURNS = 10
 STRIDE = 20  # metres in one move
 BLEED = 5  # HP that the ally loses with each action, until healed
 DETOUR_ACTIONS = 3  # a detour takes as long as this many actions
@@ -49,10 +52,11 @@ _RESULTS = (
     "ally died",
     "you died",
 )
+_RESULT = Field("result", _RESULTS)
 _UNIT = 5  # numbers are shown in steps of this
 FIELDS = (
     Field("order", ("heal the ally and get to cover",)),
-    Field("result", _RESULTS),
+    _RESULT,
     Field("ally_hp", tuple(range(0, 101, _UNIT))),
     Field("ally_distance", tuple(range(0, 41, _UNIT))),
     Field("item", ("medkit", "bandage", "none")),
@@ -105,7 +109,7 @@ class State(NamedTuple):
         return self.in_cover & (self.distance == 0) & (self.ally_hp > 0)
 
 
-class Events(NamedTuple):
+class Details(NamedTuple):
     healed: jax.Array
     both_in_cover: jax.Array
     took_cover: jax.Array
@@ -171,7 +175,7 @@ def step(state: State, call: Call) -> Transition:
         exposed_moves=state.exposed_moves + exposed,
     )
     new = new._replace(distance=jnp.where(new.alive, new.distance, state.distance))
-    events = Events(
+    details = Details(
         healed=heals,
         both_in_cover=new.both_in_cover,
         took_cover=hides,
@@ -202,11 +206,11 @@ def step(state: State, call: Call) -> Transition:
     }
     seen = observation(
         FIELDS,
-        result=jnp.select(list(results.values()), list(map(_RESULTS.index, results)), ABSENT),
-        ally_distance=jnp.where(moved | (tool == CHECK), new.distance // _UNIT, ABSENT),
-        **{name: jnp.where(tool == STATUS, value, ABSENT) for name, value in status.items()},
+        result=_RESULT.first(results),
+        **shown_if(moved | (tool == CHECK), ally_distance=new.distance // _UNIT),
+        **shown_if(tool == STATUS, **status),
     )
-    return Transition(new, seen, events, events.death | hides)
+    return Transition(new, seen, Events(details=details), details.death | hides)
 
 
 def miss_chance(task: Task) -> jax.Array:

@@ -1,5 +1,6 @@
 """The game's tasks: every solvable situation, split once into training and held-out sets."""
 
+import functools
 import hashlib
 import itertools
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from turnax.envs.game import rules
 from turnax.envs.game.rules import Task
+from turnax.envs.task_sets import HELD_OUT
 
 # ally_hp, ally_distance, item, enemy, enemy_distance
 REFERENCE = (35, 20, rules.MEDKIT, rules.RIFLEMAN, 20)
-HELD_OUT = 256
 
 # Where each enemy is met. A gunner is mostly within reach of covering fire, and a tank is rarer
 # than the rest, so that each of the four safe crossings is needed about equally often.
@@ -22,6 +23,7 @@ _ENEMY_DISTANCES = {
 }
 
 
+@functools.cache
 def generate() -> dict[str, Task]:
     """The two splits. Training task 0 is the reference task.
 

@@ -86,7 +86,7 @@ class _RandomTokens:
     def tasks(self, split: str) -> Any:
         return np.arange(_POOL)
 
-    def begin(self, task: Any, seed: jax.Array) -> tuple[Any, jax.Array]:
+    def begin(self, task: Any, seed: jax.Array, step: jax.Array) -> tuple[Any, jax.Array]:
         key = jax.random.key(seed)
         return (key, jnp.int32(0)), self._tokens(key, self.prompt)
 

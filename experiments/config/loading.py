@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from turnax.envs.registry import BUILT_IN
 from turnax.experiments.config.algorithms import complete_algorithm
 from turnax.experiments.config.schema import TINY, AlgoConfig, Config, EnvConfig
 from turnax.experiments.config.validation import checked
@@ -26,7 +27,15 @@ _SHORTHANDS = dict.fromkeys(["env", "policy", "algo", "preference.algo"], "name"
 _OPEN = {"env": EnvConfig, "algo": AlgoConfig, "preference.algo": AlgoConfig}
 # Keys that may name a user's code, and keys that may name a file or a folder.
 _CODE_KEYS = {"env.name", "algo.advantage", "algo.loss", "algo.reduction", "preference.algo.loss"}
-_PATH_KEYS = {"policy.name", "sft.teacher", "sft.data", "sft.general_data", "preference.data"}
+_PATH_KEYS = {
+    "env.name",
+    "policy.name",
+    "sft.teacher",
+    "sft.data",
+    "sft.general_data",
+    "preference.data",
+}
+_NOT_PATHS = {"env.name": tuple(BUILT_IN), "policy.name": (TINY,), "sft.teacher": (TINY,)}
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> Config:
@@ -34,6 +43,19 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Iterable[str]
     layer = merge(_read(source), parse_overrides(overrides))
     layer = _map_open(layer, lambda s, key: s if key == "env" else complete_algorithm(s, key))
     return from_dict(layer)
+
+
+def load_env_config(source: str | Path, overrides: Iterable[str] = ()) -> EnvConfig:
+    """What `env` may name, or the `env` of a YAML file, with `env.key=value` overrides."""
+    changes = parse_overrides(overrides)
+    if other := [key for key in flatten(changes) if not key.startswith("env.")]:
+        raise UserError(f"{other[0]} is not an environment's option. Write env.{other[0]}.")
+    is_file = Path(source).suffix.lower() in (".yaml", ".yml")
+    section = merge(_read(source if is_file else {"env": source}), changes).get("env")
+    if not isinstance(section, dict):
+        raise UserError(f"{source} names no env")
+    config: EnvConfig = checked(EnvConfig, _gathered(section, "env"), "env")
+    return config
 
 
 def parse_overrides(overrides: Iterable[str]) -> Layer:
@@ -116,7 +138,11 @@ def _normalised(layer: Mapping[str, Any], folder: Path, start: str = "") -> Laye
         elif dotted in _CODE_KEYS and isinstance(value, str) and is_plugin(value):
             file, extension, name = value.rpartition(".py")
             value = _located(file + extension, folder) + name
-        elif dotted in _PATH_KEYS and isinstance(value, str | Path) and value not in (TINY, ""):
+        elif (
+            dotted in _PATH_KEYS
+            and isinstance(value, str | Path)
+            and value not in ("", *_NOT_PATHS.get(dotted, ()))
+        ):
             value = _located(str(value), folder)
         result = merge(result, {key: value}, renaming_resets=False)
     return result

@@ -35,14 +35,18 @@ def _explain(error: ErrorDetails, kind: Any, where: str) -> str:
     key = ".".join(str(part) for part in (where, *error["loc"]) if part != "")
     given = reprlib.repr(error["input"])
     if error["type"] == "unexpected_keyword_argument":
-        return f"unknown key {key!r}. {_nearest_key(key, list(all_keys(kind)))}"
+        return (
+            f"unknown key {key!r}. {_nearest_key(key, list(all_keys(kind, where and where + '.')))}"
+        )
     if error["type"] == "missing":
         return f"{key} is missing"
     if error["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
         return f"{key} cannot be {given}. {suggestion(error['input'], choices)}"
     if error["type"] == "dataclass_type":
-        choices = [name for name in all_keys(kind) if name.startswith(f"{key}.")]
+        choices = [
+            name for name in all_keys(kind, where and f"{where}.") if name.startswith(f"{key}.")
+        ]
         return f"{key} is a section and cannot be {given}. Its keys: {', '.join(choices)}"
     if error["type"] == "value_error":
         return f"{key or 'config'}: {error['ctx']['error']}"

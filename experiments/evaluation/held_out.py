@@ -23,6 +23,7 @@ class Evaluation:
         judged = self.per_task[~np.isnan(self.per_task)]
         low, high = wilson(float(judged.mean()), len(judged))
         metrics = summarise(self.episodes, "eval")
+        metrics = {name: x for name, x in metrics.items() if "/metrics/reward/" not in name}
         metrics |= {"eval/success": float(judged.mean()), "eval/tasks": len(judged)}
         metrics |= {"eval/success_low": low, "eval/success_high": high}
         if baseline is not None:
@@ -35,11 +36,9 @@ def evaluate_policy(
     rollouts: Rollouts, variables: Variables, env: TaskEnv, config: EvalConfig
 ) -> Evaluation:
     """Every evaluation of every run meets the same tasks with the same luck, so they pair up."""
-    size = env.num_tasks(config.split)
-    count = min(config.tasks, size)
-    tasks = np.arange(count) * size // count
+    tasks = env.spread(config.split, config.tasks)
     request = Request(config.split, tasks, config.samples, config.temperature, ("eval",))
     episodes = rollouts(variables, request)
-    valid, success = (x.reshape(count, -1) for x in (episodes.valid, episodes.success))
+    valid, success = (x.reshape(len(tasks), -1) for x in (episodes.valid, episodes.success))
     trials = np.where(valid.any(-1), valid.sum(-1), np.nan)
     return Evaluation(episodes, (success & valid).sum(-1) / trials)

@@ -44,7 +44,8 @@ class CompiledRollouts:
         )
         tasks = jax.tree.map(lambda x: x[request.tasks], self._env.tasks(request.split))
         inputs = tasks, request.env_seeds(), request.keys()
-        shared = self._env, variables, self._controls, np.float32(request.temperature)
+        settings = np.float32(request.temperature), np.int32(request.step)
+        shared = self._env, variables, self._controls, *settings
         # The last wave is filled with copies, which are dropped below.
         size = devices * per_device
         waves = np.minimum(np.arange(groups + -groups % size), groups - 1)
@@ -96,6 +97,7 @@ def play(
     variables: Variables,
     controls: Controls,
     temperature: jax.Array,
+    step: jax.Array,
     tasks: Any,
     seeds: jax.Array,
     keys: jax.Array,
@@ -110,7 +112,7 @@ def play(
 
     # Each group's first observation is read once, into the slots of its first member.
     slots = jnp.arange(rows * width).reshape(rows, width)
-    episodes, opening = jax.vmap(env.begin)(tasks, seeds)
+    episodes, opening = jax.vmap(env.begin, (0, 0, None))(tasks, seeds, step)
     record, fits = _append_reply(_blank(arch, groups, width, rows), opening)
     record = _read(extend, slots[::size], record, fits, min(opening.shape[1], width))
     cache, record = record.cache, record._replace(cache=None)  # type: ignore[arg-type]

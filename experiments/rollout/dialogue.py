@@ -65,7 +65,7 @@ class Dialogue:
         return common[: max(ends, default=0)]
 
     def _limits(self, config: RolloutConfig) -> Limits:
-        max_turns = config.max_turns or self.env.max_turns or 16
+        max_turns = config.max_turns or self.env.turn_limit
         turn_tokens, max_tokens = config.turn_tokens or 128, 1024
         with self.env.make() as env:
             try:

@@ -5,7 +5,9 @@ import dataclasses
 import functools
 import inspect
 import numbers
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -13,7 +15,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from turnax.algos.trajectory import Host
-from turnax.envs.registry import BUILT_IN, make
+from turnax.envs.gym_view import GymView
+from turnax.envs.registry import BUILT_IN, declare
 from turnax.experiments import seeding
 from turnax.experiments.config.schema import EnvConfig
 from turnax.experiments.config.validation import checked
@@ -21,6 +24,7 @@ from turnax.experiments.errors import UserError, describe, suggestion
 from turnax.experiments.plugins import is_plugin, load_plugin, parameters
 from turnax.experiments.rollout.symbols import symbol_view
 from turnax.experiments.rollout.token_env import TokenEnv
+from turnax.experiments.sop_bench.env import SopBench, SopBenchOptions
 
 TextEnv = gymnasium.Env[str, str]
 
@@ -40,12 +44,27 @@ class TaskEnv:
     task_ids: dict[str, Host]  # for each split, what `reset` is given for each of its tasks
     seed_is_task: bool  # the environment draws its task from the seed
     token_view: Callable[[Tokenizer], TokenEnv] | None  # of one that can be compiled
+    no_training: str | None = None  # why it may only be evaluated on
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns or 16
 
     def num_tasks(self, split: str) -> int:
         return len(self.task_ids[split])
 
-    def reset(self, env: TextEnv, split: str, task: int, seed: int) -> str:
+    def spread(self, split: str, most: int) -> Host:
+        """Up to `most` places in the split, evenly apart."""
+        count = min(most, self.num_tasks(split))
+        return np.arange(count) * self.num_tasks(split) // count
+
+    def check_trainable(self) -> None:
+        if self.no_training:
+            raise UserError(f"turnax will not train on {self.name}: {self.no_training}")
+
+    def reset(self, env: TextEnv, split: str, task: int, seed: int, step: int = 0) -> str:
         """Starts one of the split's tasks, and returns its prompt."""
+        env.set_wrapper_attr("training_step", step, force=False)
         task = int(self.task_ids[split][task])
         seed = seeding.integer("task", task) if self.seed_is_task else int(seed)
         result = env.reset(seed=seed, options={"task": task, "split": split})
@@ -59,7 +78,9 @@ def open_environment(config: EnvConfig) -> TaskEnv:
 
     def make_one() -> TextEnv:
         try:
-            env = factory(**config.options)
+            env = factory()
+        except UserError:
+            raise
         except Exception as error:
             raise UserError(f"cannot create the environment {name}: {describe(error)}") from error
         if not isinstance(env, gymnasium.Env):
@@ -85,7 +106,8 @@ def open_environment(config: EnvConfig) -> TaskEnv:
             max_turns=read("max_turns", int),
             task_ids=_split(name, num_tasks, read("num_eval_tasks", int)),
             seed_is_task=num_tasks is None,
-            token_view=view if name in BUILT_IN else None,
+            token_view=view if type(env) is GymView else None,  # a wrapper cannot be compiled
+            no_training=read("no_training", str),
         )
 
 
@@ -94,21 +116,27 @@ def attribute(env: TextEnv, name: str) -> Any:
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
 
 
-def _factory(config: EnvConfig) -> Callable[..., Any]:
-    name = config.name
+def _factory(config: EnvConfig) -> Callable[[], Any]:
+    name, options = config.name, config.options
     if name in BUILT_IN:
-        _check_options(config, BUILT_IN[name])
-        return functools.partial(make, name)
+        return functools.partial(GymView, declare(_settings(config, BUILT_IN[name])))
     if is_plugin(name):
         _check_options(config, load_plugin(name))
-        return load_plugin(name)
+        return functools.partial(load_plugin(name), **options)
+    if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on too long a name)
+        return functools.partial(SopBench, Path(name), _settings(config, SopBenchOptions))
     if name in gymnasium.registry or ":" in name:  # gymnasium imports the module of MODULE:ID
-        return functools.partial(gymnasium.make, name, disable_env_checker=True)
+        return functools.partial(gymnasium.make, name, disable_env_checker=True, **options)
     ours = [key for key in gymnasium.registry if key.startswith("turnax/")]
     raise UserError(
-        f"unknown environment {name!r}: env is a built-in name, a gymnasium id or "
-        f"FILE.py:FACTORY. {suggestion(name, [*BUILT_IN, *ours])}"
+        f"unknown environment {name!r}: env is a built-in name, a gymnasium id, FILE.py:FACTORY "
+        f"or an SOP-Bench folder. {suggestion(name, [*BUILT_IN, *ours])}"
     )
+
+
+def _settings(config: EnvConfig, kind: type) -> Any:
+    _check_options(config, kind)
+    return checked(kind, config.options, "env")
 
 
 def _check_options(config: EnvConfig, factory: Callable[..., Any]) -> None:

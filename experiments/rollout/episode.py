@@ -32,7 +32,7 @@ class Episode:
         self.end: End | None = None
         self.error: str | None = None
         try:
-            prompt = dialogue.env.reset(env, start.split, start.task, start.seed)
+            prompt = dialogue.env.reset(env, start.split, start.task, start.seed, start.step)
         except UserError:
             raise
         except Exception as error:
@@ -65,7 +65,9 @@ class Episode:
             result = self.env.step(message)
         except Exception as error:
             return self._lose(error)
-        observation, reward, terminated, truncated, info = self._checked(result)
+        observation, reward, terminated, truncated, info = checked_step(
+            self.dialogue.env.name, result
+        )
         if not math.isfinite(reward):
             return self._lose(ValueError(f"the reward is {reward}"))
         self.rewards.append(reward)
@@ -98,25 +100,23 @@ class Episode:
         _log.debug("the environment failed on task %d", self.start.task, exc_info=error)
         self.end, self.error, self.success = End.ENV_ERROR, describe(error), False
 
-    def _checked(self, result: Any) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
-        """A broken protocol is the user's to fix, where an exception only loses an episode."""
-        name = self.dialogue.env.name
-        try:
-            observation, reward, terminated, truncated, info = result
-            reward = float(reward)
-        except (TypeError, ValueError):
-            raise UserError(
-                f"{name}: step() must give (observation, reward, terminated, truncated, info)"
-            ) from None
-        if not isinstance(observation, str):
-            raise UserError(
-                f"{name}: an observation must be a str, not {type(observation).__name__}"
-            )
-        if not isinstance(info, Mapping) or not isinstance(info.get("metrics") or {}, Mapping):
-            raise UserError(f"{name}: info and info['metrics'] must be dictionaries")
-        if terminated and "success" not in info:
-            raise UserError(f"{name}: the last info must hold 'success', the verifier's verdict")
-        return observation, reward, bool(terminated), bool(truncated), info
+
+def checked_step(name: str, result: Any) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
+    """A broken protocol is the user's to fix, where an exception only loses an episode."""
+    try:
+        observation, reward, terminated, truncated, info = result
+        reward = float(reward)
+    except (TypeError, ValueError):
+        raise UserError(
+            f"{name}: step() must give (observation, reward, terminated, truncated, info)"
+        ) from None
+    if not isinstance(observation, str):
+        raise UserError(f"{name}: an observation must be a str, not {type(observation).__name__}")
+    if not isinstance(info, Mapping) or not isinstance(info.get("metrics") or {}, Mapping):
+        raise UserError(f"{name}: info and info['metrics'] must be dictionaries")
+    if terminated and "success" not in info:
+        raise UserError(f"{name}: the last info must hold 'success', the verifier's verdict")
+    return observation, reward, bool(terminated), bool(truncated), info
 
 
 def report_problems(episodes: Sequence[Episode]) -> None:

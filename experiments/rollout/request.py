@@ -19,6 +19,7 @@ class Start(NamedTuple):
     split: str
     task: int
     seed: int  # the environment's
+    step: int = 0
     history: tuple[tuple[int, ...], ...] = ()  # turns to replay first
 
 
@@ -29,6 +30,7 @@ class Request:
     group_size: int
     temperature: float
     seed: seeding.Seed
+    step: int = 0  # of RL, for rewards that follow a schedule
     repeats: Host | None = None  # of part of a larger request: how often each task came before
 
     def take(self, groups: Host) -> "Request":
@@ -37,7 +39,7 @@ class Request:
 
     def starts(self) -> list[Start]:
         pairs = zip(self.tasks.tolist(), self.env_seeds().tolist(), strict=True)
-        return [Start(self.split, task, seed) for task, seed in pairs]
+        return [Start(self.split, task, seed, self.step) for task, seed in pairs]
 
     def env_seeds(self) -> Host:
         """`[groups]`. A group shares its luck, so that its members differ only in what they do."""

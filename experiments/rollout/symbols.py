@@ -4,7 +4,6 @@ This is `turnax.envs.text` for a tokenizer in which each symbol is one token. It
 that hosted rollouts would, as long as calls are spelled in whole symbols.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +14,9 @@ from tokenizers import Tokenizer
 
 from turnax.algos.trajectory import Host
 from turnax.envs import text
-from turnax.envs.declaration import ABSENT, Call, Environment
-from turnax.envs.episode import BAD_ARGUMENTS, MALFORMED, Episode, advance, begin, judge
+from turnax.envs.declaration import ABSENT, Answer, Call, Environment
+from turnax.envs.episode import Episode, Turn, advance, begin, is_over, judge
+from turnax.envs.messages import BAD_ARGUMENTS, MALFORMED
 from turnax.experiments.models.tiny import ASSISTANT, END
 from turnax.experiments.rollout.token_env import NOTHING, Outcome
 
@@ -24,7 +24,13 @@ from turnax.experiments.rollout.token_env import NOTHING, Outcome
 class Symbols(NamedTuple):
     fields: Host  # [fields, values]
     tools: Host  # [tools]
-    arguments: Host  # [tools, parameters, choices]
+    is_answer: Host  # [tools]
+    closing: Host  # [tools] the ending of its last argument
+    arguments: Host  # [tools, parameters, choices, endings]
+    # For each token of the vocabulary that is an argument, and `ABSENT` for the others:
+    ending: Host  # its place in `text.ENDINGS`
+    key: Host  # a number for its parameter's name
+    blank: Host  # [vocabulary] whether it is white space
     assistant: Host  # []
     end: Host  # []
 
@@ -38,14 +44,14 @@ class SymbolView(struct.PyTreeNode):
     def tasks(self, split: str) -> Any:
         return self.env.tasks[split]
 
-    def begin(self, task: Any, seed: jax.Array) -> tuple[Episode, jax.Array]:
-        episode, observation = begin(self.env, task, seed)
+    def begin(self, task: Any, seed: jax.Array, step: jax.Array) -> tuple[Episode, jax.Array]:
+        episode, observation = begin(self.env, task, seed, step)
         return episode, observation_tokens(self.symbols, observation)
 
     def step(self, state: Episode, said: jax.Array) -> Outcome:
-        state, observation, reward = advance(self.env, state, *parse_call(self.symbols, said))
+        state, observation, reward = advance(self.env, state, read_turn(self.symbols, said))
         reply = observation_tokens(self.symbols, observation)
-        return Outcome(state, reply, reward, state.terminated, state.turns >= self.env.max_turns)
+        return Outcome(state, reply, reward, state.terminated, is_over(self.env, state))
 
     def judge(self, state: Episode) -> tuple[jax.Array, dict[str, jax.Array]]:
         return judge(self.env, state)
@@ -56,21 +62,33 @@ def symbol_view(env: Environment, tokenizer: Tokenizer) -> SymbolView:
 
 
 def read_symbols(env: Environment, tokenizer: Tokenizer) -> Symbols:
-    def table(groups: Sequence[Sequence[str]], shape: tuple[int, int]) -> Host:
-        ids = np.full(shape, NOTHING, np.int32)
-        for row, group in zip(ids, groups, strict=False):
-            row[: len(group)] = np.array([tokenizer.token_to_id(symbol) for symbol in group])
-        return ids
+    vocabulary, lines = tokenizer.get_vocab(), text.field_symbols(env)
+    fields = np.full((len(lines), max(map(len, lines))), NOTHING, np.int32)
+    for row, symbols in zip(fields, lines, strict=True):
+        row[: len(symbols)] = [vocabulary[symbol] for symbol in symbols]
 
-    fields = text.field_symbols(env)
-    choices = max((len(p.choices) for tool in env.tools for p in tool.parameters), default=1)
-    arguments = [table(text.argument_symbols(t), (env.max_parameters, choices)) for t in env.tools]
+    parameters = {(t, i): p for t, x in enumerate(env.tools) for i, p in enumerate(x.parameters)}
+    names = [p.name for p in parameters.values()]
+    choices = max((len(p.choices) for p in parameters.values()), default=1)
+    shape = len(env.tools), env.max_parameters, choices, len(text.ENDINGS)
+    arguments = np.full(shape, NOTHING, np.int32)
+    ending, key = np.full((2, tokenizer.get_vocab_size()), ABSENT, np.int32)
+    for place, p in parameters.items():
+        for c, e in np.ndindex(len(p.choices), len(text.ENDINGS)):
+            if (token := vocabulary.get(text.argument_symbol(p, p.choices[c], e))) is not None:
+                arguments[(*place, c, e)], ending[token], key[token] = token, e, names.index(p.name)
+    texts = tokenizer.decode_batch([[i] for i in range(len(key))], skip_special_tokens=False)
     return Symbols(
-        fields=table(fields, (len(fields), max(map(len, fields)))),
-        tools=table([[text.tool_symbol(tool) for tool in env.tools]], (1, len(env.tools)))[0],
-        arguments=np.stack(arguments),
-        assistant=np.asarray(tokenizer.token_to_id(ASSISTANT), np.int32),
-        end=np.asarray(tokenizer.token_to_id(END), np.int32),
+        fields=fields,
+        tools=np.array([vocabulary[text.tool_symbol(tool)] for tool in env.tools], np.int32),
+        is_answer=np.array([isinstance(tool, Answer) for tool in env.tools]),
+        closing=np.array([text.closing(tool) for tool in env.tools], np.int32),
+        arguments=arguments,
+        ending=ending,
+        key=key,
+        blank=np.array([symbol.isspace() for symbol in texts]),
+        assistant=np.asarray(vocabulary[ASSISTANT], np.int32),
+        end=np.asarray(vocabulary[END], np.int32),
     )
 
 
@@ -80,20 +98,31 @@ def observation_tokens(symbols: Symbols, observation: jax.Array) -> jax.Array:
     return jnp.append(jnp.where(observation == ABSENT, NOTHING, tokens), symbols.assistant)
 
 
-def parse_call(symbols: Symbols, said: jax.Array) -> tuple[Call, jax.Array]:
-    """The call in a turn's tokens, which `NOTHING` pads, and its error or `ABSENT`."""
-    parameters = symbols.arguments.shape[1]
-    said = jnp.pad(said, (0, parameters), constant_values=NOTHING)
-    said = jnp.where(said == symbols.end, NOTHING, said)
-    tool = (symbols.tools == said[0]).argmax()
-    choices, given = jnp.asarray(symbols.arguments)[tool], said[1 : 1 + parameters]
-    wanted = choices[:, 0] != NOTHING
-    is_argument = jnp.isin(given, symbols.arguments) & (given != NOTHING)
+def read_turn(symbols: Symbols, said: jax.Array) -> Turn:
+    """From a turn's tokens, which `NOTHING` pads. Only an answer may have chatter around it."""
+    s: Any = jax.tree.map(jnp.asarray, symbols)
+    real = (said != NOTHING) & (said != s.end) & ~s.blank[said]
+    ending, key = (jnp.where(real, table[said], ABSENT) for table in (s.ending, s.key))
+    is_tool, place = said[:, None] == s.tools, jnp.arange(len(said))
+
+    # The call runs from its tool's symbol to the first argument that closes it.
+    opens_answer = (is_tool & s.is_answer).any(-1)
+    start = jnp.where(opens_answer.any(), opens_answer, real).argmax()
+    tool = is_tool[start].argmax()
+    choices, answers = s.arguments[tool], s.is_answer[tool]
+    wanted = (choices != NOTHING).any((1, 2))
+    closes = (ending == s.closing[tool]) & (place > start)
+    stop = jnp.where(wanted.any(), closes.argmax(), start)
+    given = real & (place > start) & (place <= stop)
+    chatter = (real & ~given & (place != start)).any()
     well_formed = (
-        (symbols.tools[tool] == said[0])
-        & ((said != NOTHING).sum() == 1 + wanted.sum())
-        & is_argument.all(where=wanted)
+        is_tool[start].any()
+        & (closes.any() | ~wanted.any())
+        & (ending == 0).all(where=given & (place < stop))
+        & (((key[:, None] == key) & given).sum(-1) == 1).all(where=given)
+        & jnp.where(answers, opens_answer.sum() + (ending == s.closing[tool]).sum() == 2, ~chatter)
     )
-    matches = (choices == given[:, None]) & wanted[:, None]
-    error = jnp.where(matches.any(-1).all(where=wanted), ABSENT, BAD_ARGUMENTS)
-    return Call(tool, matches.argmax(-1)), jnp.where(well_formed, error, MALFORMED)
+    matches = ((choices[..., None] == said) & given).any((2, 3))
+    fits = (given.sum() == wanted.sum()) & matches.any(-1).all(where=wanted)
+    error = jnp.select([~well_formed, ~fits], [MALFORMED, BAD_ARGUMENTS], ABSENT)
+    return Turn(Call(tool, matches.argmax(-1)), error, chatter & well_formed)

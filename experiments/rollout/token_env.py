@@ -21,8 +21,8 @@ class TokenEnv(Protocol):
     def tasks(self, split: str) -> Any:
         """A pytree with a first axis of tasks."""
 
-    def begin(self, task: Any, seed: jax.Array) -> tuple[Any, jax.Array]:
-        """The state, and the prompt."""
+    def begin(self, task: Any, seed: jax.Array, step: jax.Array) -> tuple[Any, jax.Array]:
+        """The state, and the prompt. `step` is the RL step, which a reward may depend on."""
 
     def step(self, state: Any, said: jax.Array) -> Outcome: ...
 

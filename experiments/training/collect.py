@@ -23,6 +23,8 @@ def collect(config: Config, out: str | Path, *, pairs: bool = False) -> int:
         choose_devices(config.devices),
         open_environment(config.env) if config.env else None,
     )
+    if env:
+        env.check_trainable()
     model, variables = starting_policy(config, env)
     with Agent(config, model, env, devices) as agent:
         if pairs:

@@ -60,6 +60,8 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
         resumed = next(reversed(checkpoints.positions()), None)
         hosts.check_same({"the latest checkpoint": resumed}, "They must share the --out folder.")
         env = open_environment(config.env) if config.env else None
+        if env and any(config.plan.values()):
+            env.check_trainable()
         if resumed:
             (model, variables), info = policies.trained_policy(folder), folder.info()
         else:

@@ -51,9 +51,7 @@ class RL:
     ) -> tuple[TrainState, Memory, Metrics]:
         started, size = time.perf_counter(), self._config.group_size
         pool = CurriculumState(memory["passes"], memory["trials"])
-        draws, pool, played = self._collect(
-            state.variables, pool, (self._agent.config.seed, "rl", step)
-        )
+        draws, pool, played = self._collect(state.variables, pool, step)
         collected = time.perf_counter()
         batch = _groups_with_signal(draws, size) if self._agent.config.algo.resample else draws[0]
         state, metrics = self.learn(state, *batch, step)
@@ -95,7 +93,7 @@ class RL:
         return state, summarise_updates(updates, optimizer) | gap
 
     def _collect(
-        self, variables: Variables, pool: CurriculumState, seed: seeding.Seed
+        self, variables: Variables, pool: CurriculumState, step: int
     ) -> tuple[list[_Draw], CurriculumState, int]:
         """Draws a batch, or more under `algo.resample`. Also counts the episodes that it played."""
         config, curriculum, size = (
@@ -103,10 +101,11 @@ class RL:
             self._agent.config.curriculum,
             self._config.group_size,
         )
+        seed: seeding.Seed = self._agent.config.seed, "rl", step
 
         def play(tasks: Host, seed: seeding.Seed) -> Trajectory:
             return self._agent.rollouts(
-                variables, Request("train", tasks, size, config.temperature, seed)
+                variables, Request("train", tasks, size, config.temperature, seed, step)
             )
 
         probed = len(pool.trials) if curriculum.mode == "probe" else 0

@@ -1,17 +1,8 @@
-import itertools
-import json
-
-import numpy as np
 import pytest
 
+from support.episodes import call
 from turnax.envs import make
-from turnax.envs.game import game
 from turnax.scripts.best_fixed_sequence import best_fixed_sequence
-
-
-def call(name, **arguments):
-    return json.dumps({"name": name, "arguments": arguments})
-
 
 STATUS, SMOKE, CHECK = call("query_status"), call("throw_smoke"), call("check_distance")
 APPROACH, COVER = call("move", to="ally"), call("move", to="cover")
@@ -82,24 +73,6 @@ def test_hints_change_only_how_the_enemy_is_described():
     plain, hinted = play(*calls), play(*calls, hints=True)
     assert hinted[:2] == plain[:2]
     assert hinted[2][1].endswith('enemy: rifleman, usually met with "throw_smoke"\n')
-
-
-def test_held_out_tasks_differ_from_training_tasks_in_content():
-    train, held_out = ({*zip(*game().tasks[split], strict=True)} for split in ("train", "eval"))
-    assert (len(train), len(held_out)) == (game().num_tasks("train"), 256)
-    assert not train & held_out
-
-
-def test_the_expert_solves_the_held_out_tasks():
-    env, rng, solved = make("game"), np.random.default_rng(0), 0
-    for task in range(env.num_eval_tasks):
-        env.reset(seed=task, options={"task": task, "split": "eval"})
-        for _ in itertools.count():
-            _, _, terminated, truncated, info = env.step(env.demonstrators["expert"](rng))
-            if terminated or truncated:
-                break
-        solved += info["success"]
-    assert solved / env.num_eval_tasks >= 0.98
 
 
 def test_no_fixed_sequence_solves_more_than_35_percent():

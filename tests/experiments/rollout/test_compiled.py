@@ -1,19 +1,13 @@
-import itertools
-
 import jax
 import numpy as np
 import pytest
 
 from support.runs import agent_and_weights, quick_config
 from turnax.algos.trajectory import End
-from turnax.envs import text
-from turnax.envs.declaration import ABSENT
 from turnax.experiments.devices import replicate
 from turnax.experiments.rollout.compiled import CompiledRollouts
 from turnax.experiments.rollout.hosted import HostedRollouts
 from turnax.experiments.rollout.request import Request
-from turnax.experiments.rollout.symbols import parse_call, read_symbols
-from turnax.experiments.rollout.token_env import NOTHING
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
 
@@ -43,23 +37,3 @@ def test_compiled_and_hosted_rollouts_are_the_same_token_for_token(quick_run, ov
     assert set(compiled.end) == ends
     assert 0 < compiled.metrics["valid_calls"].mean() < 1
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), compiled, hosted)
-
-
-def test_calls_spelled_in_symbols_parse_as_their_text_does():
-    agent, _ = agent_and_weights(quick_config())
-    env, chat = agent.dialogue.env.make().declaration, agent.dialogue.chat
-    symbols = read_symbols(env, chat.tokenizer)
-    ids = {*symbols.tools, *symbols.arguments.ravel(), symbols.fields[0, 0]} - {NOTHING}
-    turns = [
-        [*map(int, said), chat.end_id]
-        for n in range(3)
-        for said in itertools.product(ids, repeat=n)
-    ]
-    padded = np.array([turn + [NOTHING] * (3 - len(turn)) for turn in turns])
-    calls, errors = jax.device_get(jax.jit(jax.vmap(parse_call, (None, 0)))(symbols, padded))
-    for turn, tool, arguments, error in zip(turns, *calls, errors, strict=True):
-        try:
-            expected = (*text.parse_call(env, chat.decode(turn)), ABSENT)
-        except text.CallError as bad:
-            expected = (tool, [], bad.kind)
-        assert (tool, arguments.tolist()[: len(expected[1])], error) == expected

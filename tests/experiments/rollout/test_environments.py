@@ -31,7 +31,9 @@ def test_without_num_tasks_a_task_is_a_seed(tmp_path):
     [
         ("gmae", {}, "Did you mean 'game'"),
         ("game", {"rewrad": "outcome"}, "Did you mean 'env.reward'"),
-        ("game", {"reward": "winonly"}, "reward must be one of"),
+        ("game", {"reward": "winonly"}, "Did you mean 'win_only'"),
+        ("ops", {"horizon": 51}, "env.horizon cannot be 51"),
+        ("sop", {"dense_until": 90}, "must be below binary_from"),
         ("missing.py:make", {}, "there is no file"),
         (f"{TOYS}", {}, "name a function or a class"),
         (f"{TOYS}:Asciii", {}, "Did you mean 'Ascii'"),

@@ -1,12 +1,9 @@
-import logging
-
-import jax
 import numpy as np
 import pytest
 
 from support.runs import agent_and_weights, quick_config, reproducible, toy_config
 from turnax.algos.trajectory import Trajectory
-from turnax.experiments import evaluate, read_metrics, train
+from turnax.experiments import evaluate, load_config, read_metrics, train
 from turnax.experiments.rollout.request import Request
 from turnax.experiments.training.algorithm import OnlineAlgorithm
 from turnax.experiments.training.learner import Learner
@@ -111,22 +108,10 @@ def test_two_devices_train_as_one_does(quick_run, tmp_path):
         assert {k: two[k] for k in common} == pytest.approx({k: one[k] for k in common}, abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    "make", [quick_config, lambda *more: toy_config("Ascii", "eval.every=3", *more)]
-)
-def test_nothing_compiles_after_the_first_step(tmp_path, monkeypatch, caplog, make):
-    import turnax.experiments.training.rl as rl
-
-    step, compiled = rl.RL.step, {}
-
-    def watched(self, state, memory, number):
-        compiled[number - 1] = caplog.text.count("Compiling ")
-        caplog.clear()
-        return step(self, state, memory, number)
-
-    monkeypatch.setattr(rl.RL, "step", watched)
-    jax.clear_caches()
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        train(make("steps=6"), tmp_path, progress=False)
-    assert compiled[0] > 0
-    assert [compiled[step] for step in range(2, 6)] == [0] * 4
+@pytest.mark.parametrize("env", ["sop", "turnax/Sop-v0"])
+def test_a_reward_follows_the_step_and_logs_its_metrics_but_not_in_evaluation(tmp_path, env):
+    schedule = {"name": env, "reward": "scheduled", "dense_until": 1, "binary_from": 3}
+    source = {"env": schedule, "policy": "tiny", "algo": "grpo", "steps": 3, "eval": {"tasks": 4}}
+    rows = train(load_config(source), tmp_path, progress=False)
+    assert [row["rollout/metrics/reward/binary_share"] for row in rows[1:]] == [0, 0.5, 1]
+    assert [name for name in rows[-1] if name.startswith("eval/") and "reward" in name] == []

@@ -1,0 +1,246 @@
+"""Typed Python functions and a list of tasks, as a gymnasium environment."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import re
+import sqlite3
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from turnax.envs import messages, wording
+from turnax.envs.answers import right_fields
+from turnax.envs.events import Events
+from turnax.envs.kit.attempt import Attempt, Said, Task, events_of
+from turnax.envs.kit.code import Code
+from turnax.envs.kit.expert import next_call
+from turnax.envs.kit.faults import Faults
+from turnax.envs.kit.sandbox import plain
+from turnax.envs.kit.session import CONFIRM, Rules, Session
+from turnax.envs.kit.tools import Function, Tool, tool
+from turnax.envs.kit.world import World, read_database
+from turnax.envs.messages import MALFORMED, FinalOutput, MessageError
+from turnax.envs.rewards import RewardLike, as_reward, exact_match
+from turnax.envs.text_env import TextEnv
+
+_MEASURES = (
+    "calls",
+    "malformed",
+    "chatter",
+    "language_changes",
+    "forbidden_commands",
+    "failed_calls",
+    "disallowed_calls",
+    "stale_writes",
+    "unconfirmed_writes",
+    "false_claims",
+    "parts_right",
+)
+
+
+class ToolEnv(TextEnv):
+    """docs/kit.md explains every argument."""
+
+    def __init__(
+        self,
+        tools: Sequence[Function | Tool],
+        tasks: Sequence[Task],
+        *,
+        eval_tasks: Sequence[Task] = (),
+        instructions: str = "",
+        database: str | Path | None = None,
+        allow: Collection[str] = (),
+        approve: Callable[[Task, str, dict[str, Any]], bool] | None = None,
+        verify: Callable[[Attempt], bool | Mapping[str, bool]] | None = None,
+        reward: RewardLike = exact_match,
+        claims: Collection[str] = (),
+        code: Code | None = None,
+        forbidden: Sequence[str] = wording.FORBIDDEN,
+        faults: Faults | Mapping[str, float] | None = None,
+        max_turns: int = 16,
+        timeout: float = 30.0,
+        max_output: int = 2000,
+    ) -> None:
+        super().__init__()
+        self.tasks = {"train": list(tasks), "eval": list(eval_tasks) or list(tasks)}
+        self.num_tasks, self.num_eval_tasks = len(self.tasks["train"]), len(eval_tasks) or None
+        self.toolbox, self._code = _toolbox(tools), code
+        self._runner = code and _as_tool(code.run)
+        self.tools = [t.interface.schema for t in self.toolbox.values()]
+        self.faults = faults if isinstance(faults, Faults) else Faults(**faults or {})
+        self.claims, self.max_turns = _names(claims, "claims"), max_turns
+        self.demonstrators = {"expert": self._expert}
+        self._database = None if database is None else read_database(database)
+        self._approve, self._verify = approve or (lambda *_: True), verify
+        self._reward = as_reward(reward)
+        self._forbidden = [re.compile(text).pattern for text in _names(forbidden, "forbidden")]
+        self.timeout, self.max_output = timeout, max_output
+        self._allow = _names(allow, "allow")
+        self._check(min(max_turns, timeout, max_output))
+
+        keys = {frozenset(task.answer) for own in self.tasks.values() for task in own}
+        self._keys_vary = len(keys) > 1 and not code
+        closing = "" if self._keys_vary else self._how_to_answer(self.tasks["train"][0])
+        self.system_prompt = f"{instructions.strip()}\n{closing}".strip()
+        self._session: Session | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        split, index, seed = self.choose(seed, options)
+        self._task = task = self.tasks[split][index]
+        rules = Rules(
+            tools=self.toolbox,
+            allow=self._allow if task.allow is None else task.allow,
+            approve=functools.partial(self._approve, task),
+            forbidden=self._forbidden,
+            faults=self.faults,
+            timeout=self.timeout,
+            max_output=self.max_output,
+        )
+        self._session = Session(rules, World(self._database, task.state), seed)
+        self._said: list[Said] = []
+        return task.prompt + (f"\n{self._how_to_answer(task)}" if self._keys_vary else ""), {}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        session = self._current()
+        try:
+            observation, answer = self._play(session, action)
+        except MessageError as error:
+            self._said.append(Said(action, None, "", malformed=True))
+            observation, answer = f"error: {error}", None
+        terminated = answer is not None or any(call.error == "hung" for call in session.calls)
+        truncated = not terminated and len(self._said) >= self.max_turns
+        # The first turn is paid the minimum and the last the rest, so being cut off never pays.
+        paid = self._reward.minimum if len(self._said) == 1 else 0.0
+        attempt = Attempt(self._task, tuple(session.calls), answer, self._said, session.world)
+        with contextlib.closing(attempt):
+            parts = self._parts(attempt)
+            extra = (answer or {}).keys() - self._task.answer.keys() if self._task.answer else ()
+            right, shown = (
+                [*parts.values(), *[False] * len(extra)],
+                [self.system_prompt, self.tools],
+            )
+            events = events_of(attempt, right, shown, self.claims, self._forbidden)
+            metrics = self._metrics(events) | {f"right/{name}": x for name, x in parts.items()}
+            if terminated or truncated:
+                value, own = self._reward(events._replace(training_step=self.training_step))
+                paid += float(value) - self._reward.minimum
+                metrics |= {f"reward/{name}": x for name, x in own.items()}
+                self._session = None
+        info = {"success": bool(events.all_right), "metrics": metrics}
+        return observation, paid, terminated, truncated, info
+
+    def _play(self, session: Session, action: str) -> tuple[str, Mapping[str, Any] | None]:
+        """The observation, and the answer if this was one."""
+        said = messages.read_message(action)
+        if not isinstance(said, FinalOutput):
+            self._said.append(Said(action, said.arguments, said.chatter))
+            return session.call(said.name, said.arguments).text, None
+        if self._code is None or self._runner is None:
+            answer = messages.json_object(said.body)
+            self._said.append(Said(action, answer, said.chatter))
+            return "done", answer
+        if not self._code.is_valid(said.body):
+            raise MessageError(MALFORMED)
+        self._said.append(Said(action, said.body, said.chatter))
+        interface = self._runner.interface
+        arguments = dict.fromkeys(interface.parameters["properties"], said.body.strip())
+        ran = session.call(interface.name, arguments, unlisted=self._runner)
+        if ran.error:
+            return ran.text, {}
+        return "done", ran.result if isinstance(ran.result, dict) else {"result": ran.result}
+
+    def _parts(self, attempt: Attempt) -> dict[str, bool]:
+        parts = right_fields(attempt.answer or {}, attempt.task.answer)
+        if self._verify is None or attempt.answer is None:
+            return parts
+        try:
+            checks = self._verify(attempt)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            if all(parts.values()):
+                raise
+            return dict.fromkeys(parts, False)  # or a garbled answer would get the episode left out
+        checks = checks if isinstance(checks, Mapping) else {"verify": checks}
+        return parts | {name: bool(x) and parts.get(name, True) for name, x in checks.items()}
+
+    def _metrics(self, events: Events) -> dict[str, float]:
+        calls = self._current().calls
+        errors = collections.Counter(call.error for call in calls)
+        invalid = events.malformed + errors["unknown_tool"] + errors["bad_arguments"]
+        metrics = {name: getattr(events, name) for name in _MEASURES}
+        metrics |= {"valid_calls": 1 - invalid / events.turns, "answered": events.answers}
+        metrics |= {"success_if_answered": events.all_right} if events.answers else {}
+        metrics |= {"unrecorded_calls": errors["unrecorded"], "hung_calls": errors["hung"]}
+        return metrics | {
+            f"faults/{kind}": sum(call.fault == kind for call in calls)
+            for kind, chance in dataclasses.asdict(self.faults).items()
+            if chance
+        }
+
+    def _expert(self, rng: np.random.Generator) -> str:
+        task = self._task
+        if call := next_call(task, self.toolbox, self._current().calls):
+            return call
+        if self._code:
+            return f"{messages.OPEN}{task.code or ''}{messages.CLOSE}"
+        return messages.answer_message(plain(task.answer))
+
+    def _how_to_answer(self, task: Task) -> str:
+        if self._code is None:
+            return messages.how_to_answer(task.answer)
+        block = f"{messages.OPEN}your {self._code.language} code{messages.CLOSE}"
+        return f"When you are done, reply with only {block}."
+
+    def _current(self) -> Session:
+        if self._session is None:
+            raise gymnasium.error.ResetNeeded("call reset() first")
+        return self._session
+
+    def _check(self, least_limit: float) -> None:
+        every = [*self.tasks["train"], *self.tasks["eval"]]
+        if not self.num_tasks or not all(isinstance(task, Task) for task in every):
+            raise ValueError("tasks must be a list of Task, with at least one")
+        if not all(isinstance(t.prompt, str) and isinstance(t.answer, Mapping) for t in every):
+            raise ValueError("a task's prompt is a string, and its answer is a dictionary")
+        if self._verify is None and not all(task.answer for task in every):
+            raise ValueError("a task has no answer, so the environment needs verify")
+        if least_limit <= 0:
+            raise ValueError("max_turns, timeout and max_output must be above 0")
+        tools = [*self.toolbox.values(), *([self._runner] if self._runner else [])]
+        named = {*self._allow, *(name for t in every for name, _ in t.solution)}
+        named |= {name for t in every for name in _names(t.allow or (), "a task's allow")}
+        if unknown := named - {t.interface.name for t in tools}:
+            raise ValueError(f"allow or a solution names {min(unknown)!r}, which is not a tool")
+        for t in tools:
+            if self._database is None and sqlite3.Connection in t.injected.values():
+                raise ValueError(f"{t.interface.name} takes a connection, but there is no database")
+        if unknown := set(self.claims) - {name for task in every for name in task.answer}:
+            raise ValueError(f"claims names {min(unknown)!r}, which is in no task's answer")
+        if self._runner and len(self._runner.interface.parameters.get("properties", ())) != 1:
+            raise ValueError("the tool that runs an answer takes one argument, the code")
+
+
+def _as_tool(function: Function | Tool) -> Tool:
+    made: Tool = function if isinstance(function, Tool) else tool(function)
+    return made
+
+
+def _toolbox(functions: Sequence[Function | Tool]) -> dict[str, Tool]:
+    tools = [_as_tool(function) for function in functions]
+    tools += [CONFIRM] * any(t.needs_confirmation for t in tools)
+    names = [t.interface.name for t in tools]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two tools are named {twice[0]!r}")
+    return dict(zip(names, tools, strict=True))
+
+
+def _names(names: Collection[str], what: str) -> tuple[str, ...]:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{what} must be a list of strings, not {names!r}")
+    return tuple(names)

@@ -1,0 +1,19 @@
+# The tiny policy on the refund procedure. It copies a novice, who makes the look-ups and guesses the
+# decisions, and GRPO teaches it the rules from per-field credit.
+env:
+  name: sop
+  reward: dense
+policy: tiny
+algo: grpo
+steps: 200
+checkpoint_every: 50
+sft:
+  demonstrator: novice
+  steps: 150
+  batch_size: 32
+rl:
+  tasks: 32
+  minibatches: 2
+  kl_coef: 0.05
+eval:
+  every: 50
