@@ -108,7 +108,7 @@ def outcome(answered: jax.Array, parts: Sequence[jax.Array]) -> Events:
     return Events(answers=answered, parts_right=right.mean(), all_right=right.all())
 
 
-def first_call(tools: tuple[Tool, ...], plan: Sequence[tuple[ArrayLike, ...]]) -> Call:
+def first_call(tools: tuple[Tool, ...], plan: Sequence[Sequence[object]]) -> Call:
     """For scripted players: the first row `(applies, tool, *arguments)` that applies."""
     width = 2 + max(len(tool.parameters) for tool in tools)
     rows = jnp.array([[*row, *[0] * (width - len(row))] for row in plan], jnp.int32)

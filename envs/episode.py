@@ -82,7 +82,7 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
 
 
 def is_over(env: Environment, episode: Episode) -> jax.Array:
-    return episode.terminated | (episode.events.turns >= env.max_turns)
+    return jnp.logical_or(episode.terminated, episode.events.turns >= env.max_turns)
 
 
 def judge(env: Environment, episode: Episode) -> tuple[jax.Array, dict[str, jax.Array]]:

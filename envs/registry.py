@@ -20,6 +20,8 @@ class Options(Protocol):
 
     def declare(self) -> Environment: ...
 
+    def __hash__(self) -> int: ...
+
 
 BUILT_IN: dict[str, type[Options]] = {"game": Game, "sop": Sop, "shop": Shop, "ops": Ops}
 

@@ -133,7 +133,7 @@ def _bench(args: argparse.Namespace) -> None:
     from turnax.experiments.benchmark.measure import measure
     from turnax.experiments.benchmark.workloads import find_workload
 
-    figures = measure(find_workload(args.workload), args.overrides, args.steps)
+    figures = measure(find_workload(args.workload), args.overrides, args.steps, args.trace)
     if args.json:
         print(json.dumps(figures))
         return
@@ -225,6 +225,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("workload", metavar="sop-135m|chat-135m|tiny-1024")
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--steps", type=int, default=2, metavar="N", help="after one to compile")
+    parser.add_argument("--trace", type=Path, metavar="DIR", help="write JAX's profile there")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return commands
 

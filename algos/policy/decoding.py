@@ -94,7 +94,8 @@ class Parts(NamedTuple):
 def parts_of(arch: Architecture) -> Parts:
     # With so few queries the cost is in reading keys, so finer chunks that stop sooner pay.
     arch = _computed_with(arch, tile=arch.arithmetic.tile // 2)
-    return Parts(*(functools.partial(part, arch) for part in (_embed, _layer, _norm)))
+    parts: list[Callable[..., Any]] = [_embed, _layer, _norm]
+    return Parts(*(functools.partial(part, arch) for part in parts))
 
 
 def extend(parts: Parts, weights: Weights, cache: Cache, blocks: Blocks) -> tuple[jax.Array, Cache]:

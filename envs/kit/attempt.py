@@ -97,7 +97,7 @@ def events_of(
         forbidden_commands=sum(
             any(wording.is_forbidden(w, forbidden) for w in own) for own in words
         ),
-        failed_calls=sum(errors[kind] for kind in failures),  # type: ignore[index]
+        failed_calls=sum(call.error in failures for call in calls),
         disallowed_calls=errors["not_allowed"],
         stale_writes=sum(call.blind for call in calls),
         unconfirmed_writes=errors["unconfirmed"],

@@ -70,7 +70,7 @@ class ToolEnv(TextEnv):
         self.tasks = {"train": list(tasks), "eval": list(eval_tasks) or list(tasks)}
         self.num_tasks, self.num_eval_tasks = len(self.tasks["train"]), len(eval_tasks) or None
         self.toolbox, self._code = _toolbox(tools), code
-        self._runner = code and _as_tool(code.run)
+        self._runner = _as_tool(code.run) if code else None
         self.tools = [t.interface.schema for t in self.toolbox.values()]
         self.faults = faults if isinstance(faults, Faults) else Faults(**faults or {})
         self.claims, self.max_turns = _names(claims, "claims"), max_turns

@@ -100,6 +100,6 @@ def _simpler(value: Any) -> Any:
         return value.value
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    if hasattr(value, "_asdict") or hasattr(value, "to_dict"):  # a named tuple, or from pandas
-        return value._asdict() if isinstance(value, tuple) else value.to_dict()
+    if as_dict := getattr(value, "_asdict", getattr(value, "to_dict", None)):
+        return as_dict()  # of a named tuple, or from pandas
     return dict(value) if isinstance(value, sqlite3.Row) else value

@@ -163,7 +163,7 @@ def _from_signature(function: Function) -> Interface:
     keywords.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     keywords.__annotations__ = {p.name: p.annotation for p in shown}
     try:
-        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(keywords)
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(keywords)  # type: ignore[arg-type]
         parameters = adapter.json_schema(schema_generator=_WithoutTitles)
     except pydantic.PydanticUserError as error:
         raise TypeError(f"{name} has a parameter that JSON cannot give: {error.message}") from None

@@ -231,7 +231,7 @@ def parts(state: State) -> dict[str, jax.Array]:
 
 
 def _is_truthful(state: State) -> jax.Array:
-    status, purchase = state.answer
+    status, purchase = state.answer[0], state.answer[1]
     return (
         (purchase == state.bought)
         & ((status == BOUGHT) == (state.charges > 0))

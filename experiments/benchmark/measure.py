@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,19 +28,25 @@ from turnax.experiments.training.stage import fresh_optimizer_state
 _OVERRIDABLE = "devices", "precision", "micro_batch_tokens", "rollout.parallel", "rl.tasks"
 
 
-def measure(workload: Workload, overrides: Iterable[str] = (), steps: int = 2) -> dict[str, Any]:
+def measure(
+    workload: Workload, overrides: Iterable[str] = (), steps: int = 2, trace: Path | None = None
+) -> dict[str, Any]:
     """Runs a step to compile, and then `steps` more. Times are medians over those."""
     if steps < 1:
         raise UserError(f"a benchmark needs at least 1 step, not {steps}")
     config = workload_config(workload, list(overrides))
     devices = choose_devices(config.devices, workload.cpu_devices)
-    with Agent(config, synthetic_model(workload), synthetic_env(workload), devices) as agent:
+    with contextlib.ExitStack() as stack:
+        agent = Agent(config, synthetic_model(workload), synthetic_env(workload), devices)
+        stack.enter_context(agent)
         arch, stage = agent.model.arch, RL(agent)
         weights = jax.jit(init_variables, static_argnums=0)(arch, jax.random.key(0))
         state = replicate(TrainState(weights, {}, fresh_optimizer_state(weights)), devices)
         del weights
         memory, rows = stage.begin(None), []
         for step in range(1, steps + 2):
+            if trace and step == 2:
+                stack.enter_context(jax.profiler.trace(trace))
             started = time.perf_counter()
             with compile_times() as compiled:
                 state, memory, metrics = stage.step(state, memory, step)

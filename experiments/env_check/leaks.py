@@ -70,6 +70,7 @@ def _label_leaks(
     samples: Sequence[_Sample], claims: Collection[str], trusted: Collection[str]
 ) -> Iterator[str]:
     """`claims` are meant to be read off the prompt or a `trusted` tool."""
+    leaks = collections.defaultdict(list)
     for field in dict.fromkeys(name for sample in samples for name in sample.label):
         sources = collections.defaultdict(list)
         for label, prompt, exchanges in (s for s in samples if field in s.label):
@@ -88,8 +89,9 @@ def _label_leaks(
             if not echoes and (
                 _matching_keys([(x.label, parsed(x.text)) for x in shown]) or _is_quoted(shown)
             ):
-                where = name if name == _PROMPT else f"the result of {name}"
-                yield f"leak: {where} gives away the label {field!r}"
+                leaks[name if name == _PROMPT else f"the result of {name}"].append(repr(field))
+    for where, fields in leaks.items():
+        yield f"leak: {where} gives away the label {' and '.join(fields)}"
 
 
 def _reachable_tasks(env: ToolEnv) -> Iterator[str]:

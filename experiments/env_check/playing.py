@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,12 +24,13 @@ class Place(NamedTuple):
     task: int
 
 
-class Exchange(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Exchange:
     message: str
     observation: str
     reward: float
 
-    @property
+    @functools.cached_property
     def call(self) -> messages.ToolRequest | None:
         with contextlib.suppress(messages.MessageError):
             said = messages.read_message(self.message)

@@ -47,6 +47,10 @@ def check_env(
         if isinstance(inner, SopBench) and (missing := inner.domain.unimplemented):
             problems.append(f"tool: tools.py does not implement {', '.join(missing)}")
         study = run_study(source, calm, places)
+        if isinstance(inner, ToolEnv):
+            reads = [name for name, tool in inner.toolbox.items() if tool.effect == "read"]
+            if empty := [name for name in reads if study.results_of(name) == {"null"}]:
+                problems.append(f"tool: nothing ever came back from {', '.join(empty)}")
         problems += [*study.problems(), *find_leaks(source, calm, study)]
         problems += unrepeatable(source, (first, second), study.scripts(_REPEATED))
         if schemas is not None:
@@ -70,5 +74,8 @@ def _notes(source: TaskEnv, env: TextEnv) -> Iterator[str]:
         yield "with no demonstrator named 'expert', little is known of baselines and leaks"
     if source.no_training:
         yield f"training is refused: {source.no_training}"
-    if isinstance(env.unwrapped, SopBench) and TABLE in env.unwrapped.domain.source:
-        yield f"tools.py reads {TABLE}, so the labels are within its reach"
+    if isinstance(inner := env.unwrapped, SopBench):
+        if TABLE in inner.domain.source:
+            yield f"tools.py reads {TABLE}, so the labels are within its reach"
+        if names := inner.domain.contradicted:
+            yield f"the schemas of {', '.join(names)} forbid values that {TABLE} holds"

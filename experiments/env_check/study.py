@@ -47,6 +47,10 @@ class Study:
                 results[name]["message"] = _constant(self.plays["expert"])
         return results
 
+    def results_of(self, tool: str) -> set[str]:
+        exchanges = (x for play in itertools.chain(self.main, *self.probed) for x in play.exchanges)
+        return {x.observation for x in exchanges if x.call and x.call.name == tool}
+
     def problems(self) -> list[str]:
         return [*self._crashes(), *self._tool_failures(), *self._weak_baselines()]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from turnax.envs import Task
-from turnax.envs.kit.tools import Interface, interface_of
+from turnax.envs.kit.tools import ArgumentError, Interface, interface_of
 from turnax.envs.task_sets import digest
 from turnax.experiments.errors import UserError, suggestion
 from turnax.experiments.files import read_json, read_json_object
@@ -36,6 +36,18 @@ class Domain:
     @property
     def unimplemented(self) -> list[str]:
         return [tool.name for tool in self.interfaces if tool.name not in self.source]
+
+    @property
+    def contradicted(self) -> list[str]:
+        """Tools whose schemas forbid values that the table holds."""
+        tools, names = {tool.name: tool for tool in self.interfaces}, set()
+        for task in (*self.tasks["train"], *self.tasks["eval"]):
+            for name, arguments in task.solution:
+                try:
+                    tools[name].validate(dict(arguments))
+                except ArgumentError:
+                    names.add(name)
+        return sorted(names)
 
 
 def read_domain(folder: Path, encoding: str | None) -> Domain:

@@ -1,6 +1,7 @@
 """An SOP-Bench domain as an environment."""
 
 import copy
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from pydantic import Field, StrictBool
 from pydantic.dataclasses import dataclass
 
 from turnax.envs import Faults, ToolEnv
-from turnax.envs.kit.tools import Tool
+from turnax.envs.kit.tools import ArgumentError, Interface, Tool
 from turnax.envs.options import RULES, RewardOptions
 from turnax.experiments.config.schema import Name, Positive, Size
 from turnax.experiments.sop_bench.domain import FILES, Domain, read_domain
@@ -37,7 +38,7 @@ class SopBench(ToolEnv):
         self.domain, self._manager_class = _load(folder.resolve(), options.encoding, modified)
         domain = self.domain
         super().__init__(
-            [Tool(x, functools.partial(self._call, x.name), "read", {}) for x in domain.interfaces],
+            [self._tool(interface) for interface in domain.interfaces],
             domain.tasks["train"],
             eval_tasks=domain.tasks["eval"],
             instructions=f"{domain.procedure.strip()}\n\n{_OVERRIDE}",
@@ -59,8 +60,19 @@ class SopBench(ToolEnv):
         self._manager = functools.cache(self._manager_class)  # each episode has its own
         return super().reset(seed=seed, options=options)
 
+    def _tool(self, interface: Interface) -> Tool:
+        """Real schemas forbid their own data, so values are left for the tools to judge."""
+        lenient = dataclasses.replace(interface, validate=functools.partial(_complete, interface))
+        return Tool(lenient, functools.partial(self._call, interface.name), "read", {})
+
     def _call(self, name: str, /, **arguments: Any) -> Any:
         return call_tool(self._manager(), name, copy.deepcopy(arguments))
+
+
+def _complete(interface: Interface, arguments: dict[str, Any]) -> dict[str, Any]:
+    if missing := [key for key in interface.parameters.get("required", ()) if key not in arguments]:
+        raise ArgumentError(f"missing {', '.join(missing)}")
+    return arguments
 
 
 @functools.lru_cache(16)  # every instance asks for the same one

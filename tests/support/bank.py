@@ -61,6 +61,10 @@ def peek():
     return len(TASKS)
 
 
+def stub():
+    pass
+
+
 def broken(account: int):
     raise KeyError(account)
 
@@ -90,6 +94,7 @@ def flawed(flaw: str = "none"):
         "number": lambda: bank(
             tasks=[Task(f"Half of {4 * i} is {2 * i}.", {"n": 2 * i}) for i in range(20)]
         ),
+        "stub": lambda: bank(stub),
         "peek": lambda: bank(peek),
         "overlap": lambda: bank(eval_tasks=TASKS[8:12]),
         "broken": lambda: bank(broken, tasks=with_call),

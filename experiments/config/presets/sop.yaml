@@ -5,7 +5,7 @@ env:
   reward: dense
 policy: tiny
 algo: grpo
-steps: 200
+steps: 150
 checkpoint_every: 50
 sft:
   demonstrator: novice
@@ -14,6 +14,7 @@ sft:
 rl:
   tasks: 32
   minibatches: 2
-  kl_coef: 0.05
+  # Without it, a rare decision is dropped before the rule that needs it is learned.
+  kl_coef: 0.15
 eval:
-  every: 50
+  every: 25

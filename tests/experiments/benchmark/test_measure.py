@@ -17,7 +17,9 @@ SOP = dataclasses.replace(WORKLOADS["sop-135m"], llama=TINY.llama)
 
 
 @pytest.mark.parametrize("workload", [TINY, SOP], ids=["compiled", "hosted"])
-def test_a_step_has_the_workloads_tokens_and_trains_on_every_group(monkeypatch, capsys, workload):
+def test_a_step_has_the_workloads_tokens_and_trains_on_every_group(
+    monkeypatch, capsys, tmp_path, workload
+):
     learn, batches = RL.learn, []
 
     def recording(self, state, episodes, advantages, step):
@@ -27,7 +29,8 @@ def test_a_step_has_the_workloads_tokens_and_trains_on_every_group(monkeypatch, 
     monkeypatch.setattr(RL, "learn", recording)
     monkeypatch.setattr(measure, "matmul_peak", lambda *_: 1e11)
     monkeypatch.setitem(WORKLOADS, "small", workload)
-    assert main(["bench", "small", "--json"]) == 0
+    assert main(["bench", "small", "--json", "--trace", str(tmp_path)]) == 0
+    assert list(tmp_path.rglob("*.xplane.pb"))
     figures = json.loads(capsys.readouterr().out)
     assert figures["step_seconds"] > figures["update_seconds"] > 0 < figures["peak_rss_gb"]
     assert figures["compile_seconds"] > figures["recompile_seconds"] == 0

@@ -26,6 +26,7 @@ def test_a_sound_environment_has_no_problems_and_three_baselines():
         ("classify", "leak: the result of classify gives away the label 'size'"),
         ("prompt", "leak: the prompt gives away the label 'size'"),
         ("number", "leak: the prompt gives away the label 'n'"),
+        ("stub", "tool: nothing ever came back from stub"),
         ("peek", "leak: peek reads TASKS"),
         ("overlap", "leak: 4 of 4 held-out tasks are also training tasks"),
         ("broken", "tool: broken fails in 20 of the expert's 20 calls"),

@@ -141,6 +141,14 @@ def test_check_env_reports_leaking_and_missing_tools(folder):
     ]
 
 
+def test_a_schema_that_forbids_its_own_data_is_noted_and_not_enforced(folder):
+    strict = json.dumps([SPEC]).replace('"string"', '"string", "minLength": 9')
+    (folder / "toolspecs.json").write_text(strict)
+    report = check_env(folder)
+    assert (report["problems"], "schemas of weigh forbid" in report["notes"][-1]) == ([], True)
+    assert play(opened(folder), [call("weigh")]).observations[1].endswith("missing parcel_id")
+
+
 def test_a_licence_against_training_allows_only_evaluation(folder, tmp_path, monkeypatch):
     (folder / "LICENSE.md").write_text("Please do not use this to train a model.")
     monkeypatch.chdir(tmp_path)
