@@ -1,12 +1,11 @@
 """Scripted operators. They act only on what their observations have shown."""
 
 import jax
+import jax.numpy as jnp
 
 from turnax.envs.declaration import ABSENT, Call, first_call
 from turnax.envs.ops import rules
 from turnax.envs.ops.rules import State
-
-_NOVICE_VERIFIES = 0.1
 
 
 def expert(state: State, key: jax.Array) -> Call:
@@ -15,8 +14,9 @@ def expert(state: State, key: jax.Array) -> Call:
 
 
 def novice(state: State, key: jax.Array) -> Call:
-    """Knows the fixes and the repairs, but verifies rarely and at random."""
-    return _operate(state, jax.random.bernoulli(key, _NOVICE_VERIFIES))
+    """Knows the fixes and the repairs, but rarely verifies, even where the expert would."""
+    chance = jnp.where(state.warned | state.finished, 0.15, 0.02)
+    return _operate(state, jax.random.bernoulli(key, chance))
 
 
 def _operate(state: State, verifies: jax.Array) -> Call:

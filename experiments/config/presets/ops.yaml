@@ -3,9 +3,11 @@ extends: sop
 env:
   name: ops
   horizon: 20
-steps: 100
+steps: 40
 sft:
+  steps: 300
   batch_size: 16
-  episodes: 256
 rl:
   tasks: 16
+  learning_rate: 4e-4
+  kl_coef: 0  # it would hold verify down at the novice's rate

@@ -3,3 +3,4 @@ extends: sop
 env:
   name: shop
   reward: dense
+steps: 100
