@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from support.episodes import demonstrate
+from support.runs import TOY
 from turnax.experiments import check_env, load_config, train
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import all_keys
@@ -39,13 +40,7 @@ def test_the_kits_example_passes_its_check_and_trains(examples):
     report = check_env("refunds.yaml", calls="calls.jsonl")
     assert (report["tasks"], report["problems"]) == (20, [])
     assert report["baselines"]["expert"] == {"tasks": 4, "success": 1, "reward": pytest.approx(1)}
-    short = (
-        "policy=tiny",
-        "steps=1",
-        "sft.steps=0",
-        "rollout.max_tokens=96",
-        "rollout.turn_tokens=4",
-    )
+    short = "policy=tiny", "sft.steps=0", *TOY
     last = train(load_config("refunds.yaml", short), "run", progress=False)[-1]
     assert last["rollout/reward/mean"] == pytest.approx(-0.4)  # the minimum, even when cut off
     assert last["eval/success"] == 0

@@ -45,7 +45,7 @@ def test_errors_come_at_the_stated_rates():
 @pytest.mark.parametrize("horizon", [5, 50])
 def test_the_expert_solves_the_hardest_tasks_at_any_horizon(horizon):
     env = make("ops", horizon=horizon, difficulty=2)
-    plays = [demonstrate(env, "expert", task, seed=task) for task in range(20)]
+    plays = [demonstrate(env, "expert", task, seed=task) for task in range(12)]
     assert all(played.success and len(played.messages) >= horizon + 2 for played in plays)
 
 

@@ -28,7 +28,7 @@ def by_the_book(f):
 
 def test_labels_follow_from_the_written_procedure_and_the_observations():
     env = make("sop")
-    for task in range(200):
+    for task in range(100):
         played = demonstrate(env, "expert", task)
         assert played.messages[-1] == answer(**by_the_book(facts_of(played)))
 

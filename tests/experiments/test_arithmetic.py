@@ -77,7 +77,7 @@ def test_compiled_rollouts_lower(game, lower):
     def play(arch, *args):
         return compiled.play(arch, agent.dialogue.limits, *args)
 
-    lower(play, env, variables, controls, 1.0, *groups)
+    lower(play, env, variables, controls, 1.0, 0, *groups)
 
 
 def test_hosted_rollouts_lower(game, lower):

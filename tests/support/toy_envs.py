@@ -47,6 +47,14 @@ class Flaky(Ascii):
         return observation, reward or float("nan"), *rest
 
 
+class Scheduled(Ascii):
+    training_step = None
+
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, info | {"metrics": {"reward/step": self.training_step}}
+
+
 class Broken(Ascii):
     def step(self, action):
         raise KeyError("typo")

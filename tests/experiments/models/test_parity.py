@@ -75,7 +75,8 @@ def test_logits_of_small_random_models(tmp_path, family, options):
 def test_smollm_logits_and_template_on_an_episode_of_the_game():
     from transformers import AutoTokenizer
 
-    config = load_config({"env": "turnax/Game-v0", "policy": SMOLLM, "algo": "grpo"})
+    source = {"env": "turnax/Game-v0", "policy": SMOLLM, "algo": "grpo", "precision": "float32"}
+    config = load_config(source)
     agent, variables = agent_and_weights(config)
     request = Request("train", np.array([0]), 1, 1.0, (0,))
     played = demonstrator(agent.dialogue, "expert")(request, request.starts())

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.episodes import answer, call, demonstrate, play
-from support.runs import contents
+from support.runs import TOY, contents
 from turnax.experiments import UserError, check_env, collect, load_config, train
 from turnax.experiments.config.loading import load_env_config
 from turnax.experiments.rollout.environments import open_environment
@@ -153,7 +153,7 @@ def test_a_licence_against_training_allows_only_evaluation(folder, tmp_path, mon
     (folder / "LICENSE.md").write_text("Please do not use this to train a model.")
     monkeypatch.chdir(tmp_path)
     source = {"env": "parcels", "policy": "tiny", "algo": "grpo"}
-    short = ["rollout.max_tokens=96", "rollout.turn_tokens=4", "sft.demonstrator=expert"]
+    short = [*TOY, "sft.demonstrator=expert"]
     assert load_config(source).env.name == str(folder)
     for start in (train, collect):
         with pytest.raises(UserError, match="allow_training=true"):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support.runs import agent_and_weights, quick_config, reproducible, toy_config
+from support.runs import agent_and_weights, toy_config
 from turnax.algos.trajectory import Trajectory
 from turnax.experiments import evaluate, load_config, read_metrics, train
 from turnax.experiments.rollout.request import Request
@@ -101,17 +101,22 @@ def test_evaluation_does_not_read_the_reward(quick_run):
     assert evaluate(quick_run, ["env.reward=win_only"]) == evaluate(quick_run)
 
 
-def test_two_devices_train_as_one_does(quick_run, tmp_path):
-    train(quick_config("devices=2", "steps=1"), tmp_path, progress=False)
-    for two, one in zip(reproducible(tmp_path), reproducible(quick_run), strict=False):
-        common = two.keys() & one.keys()
-        assert {k: two[k] for k in common} == pytest.approx({k: one[k] for k in common}, abs=1e-3)
-
-
-@pytest.mark.parametrize("env", ["sop", "turnax/Sop-v0"])
-def test_a_reward_follows_the_step_and_logs_its_metrics_but_not_in_evaluation(tmp_path, env):
-    schedule = {"name": env, "reward": "scheduled", "dense_until": 1, "binary_from": 3}
-    source = {"env": schedule, "policy": "tiny", "algo": "grpo", "steps": 3, "eval": {"tasks": 4}}
-    rows = train(load_config(source), tmp_path, progress=False)
-    assert [row["rollout/metrics/reward/binary_share"] for row in rows[1:]] == [0, 0.5, 1]
+def test_a_hosted_reward_follows_the_step_and_its_metrics_stay_out_of_evaluation(tmp_path):
+    rows = train(toy_config("Scheduled"), tmp_path, progress=False)
+    assert [row["rollout/metrics/reward/step"] for row in rows[1:]] == [1, 2]
     assert [name for name in rows[-1] if name.startswith("eval/") and "reward" in name] == []
+
+
+def test_a_compiled_reward_follows_the_step():
+    env = {"name": "sop", "reward": "scheduled", "dense_until": 1, "binary_from": 3}
+    agent, variables = agent_and_weights(
+        load_config({"env": env, "policy": "tiny", "algo": "grpo"})
+    )
+    requests = [Request("train", np.arange(1), 1, 1.0, (0,), step) for step in (1, 2, 3)]
+    shares = [agent.rollouts(variables, r).metrics["reward/binary_share"] for r in requests]
+    assert np.ravel(shares).tolist() == [0, 0.5, 1]
+
+
+def test_bfloat16_rollouts_agree_with_the_trainer(tmp_path):
+    row = train(toy_config("Ascii", "precision=bfloat16", "steps=1"), tmp_path, progress=False)[-1]
+    assert row["analysis/logp_gap/max"] < 0.05 < row["train/grad_norm"]
