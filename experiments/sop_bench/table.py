@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from turnax.experiments.errors import UserError
 
-_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
+_DECIMAL_COMMA = re.compile(r"-?([0-9]+|[0-9]{1,3}([.\s][0-9]{3})+),[0-9]+")
 
 
 class Table(NamedTuple):
@@ -67,7 +67,7 @@ def read_table(path: Path, encoding: str | None) -> Table:
     if len(filled) < 2:
         raise UserError(f"{path} needs a header and at least one row")
 
-    (_, header), *body = filled
+    (first, header), *body = filled
     width = max(i + 1 for i, name in enumerate(header) if name.strip())
     columns = [name.strip() for name in header[:width]]
     if twice := [name for name in columns if columns.count(name) > 1]:
@@ -75,12 +75,18 @@ def read_table(path: Path, encoding: str | None) -> Table:
     rows = []
     for line, cells in body:
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-            raise UserError(f"{path}, line {line}: {len(cells)} cells, and the header has {width}")
+            raise UserError(
+                f"{path}, line {line}: {len(cells)} cells, and the header on line {first} has {width}"
+            )
         if delimiter == ";":  # where Excel separates with semicolons, 0.5 is written 0,5
-            cells = [c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
+            cells = [_with_point(c) if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
         rows.append(dict(zip(columns, cells, strict=False)))
     tidy = columns == header and len(filled) == sum(bool(cells) for _, cells in lines)
     return Table(columns, rows, tidy and not hint and (used, delimiter) == ("utf-8-sig", ","))
+
+
+def _with_point(number: str) -> str:
+    return re.sub(r"[.\s]", "", number).replace(",", ".")
 
 
 def _is_korean(text: str) -> bool:

@@ -9,6 +9,7 @@ from support.runs import TOY, contents
 from turnax.experiments import UserError, check_env, collect, load_config, train
 from turnax.experiments.config.loading import load_env_config
 from turnax.experiments.rollout.environments import open_environment
+from turnax.experiments.sop_bench.table import read_table
 
 TOOLS = """
 import pathlib
@@ -93,6 +94,16 @@ def test_a_csv_as_excel_saves_it_gives_the_same_episodes_and_split(folder, data,
     (folder / "test_set_with_outputs.csv").write_bytes(data)
     (folder / "tools.py").write_text(TOOLS.format(how=how))
     assert held_out() == expected
+
+
+def test_numbers_between_semicolons_lose_their_separators(tmp_path):
+    (tmp_path / "t.csv").write_text("a;b;c;d\n1.200,25;-1\xa0200,5;1.200;1,2,3", "utf-8")
+    assert [*read_table(tmp_path / "t.csv", None).rows[0].values()] == [
+        "1200.25",
+        "-1200.5",
+        "1.200",
+        "1,2,3",
+    ]
 
 
 def test_western_text_is_not_mistaken_for_korean(folder):
