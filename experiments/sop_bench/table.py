@@ -75,9 +75,8 @@ def read_table(path: Path, encoding: str | None) -> Table:
     rows = []
     for line, cells in body:
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-            raise UserError(
-                f"{path}, line {line}: {len(cells)} cells, and the header on line {first} has {width}"
-            )
+            header_has = f"the header on line {first} has {width}"
+            raise UserError(f"{path}, line {line}: {len(cells)} cells, and {header_has}")
         if delimiter == ";":  # where Excel separates with semicolons, 0.5 is written 0,5
             cells = [_with_point(c) if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
         rows.append(dict(zip(columns, cells, strict=False)))

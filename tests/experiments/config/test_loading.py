@@ -19,7 +19,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_survives_being_written_and_read(preset):
-    config = load_config(preset)
+    config = load_config(preset, ["env=folder"] if preset == "sop-bench" else [])
     assert from_dict(parse_yaml(dump_yaml(to_dict(config)), preset)) == config
 
 
