@@ -11,10 +11,10 @@ import numpy as np
 from turnax.envs import text
 from turnax.envs.declaration import Call, Environment
 from turnax.envs.episode import Episode, Turn, advance, begin, is_over, judge
-from turnax.envs.text_env import TextEnv
+from turnax.envs.text_env import BaseEnv
 
 
-class GymView(TextEnv):
+class GymView(BaseEnv):
     def __init__(self, env: Environment) -> None:
         super().__init__()
         self.declaration = env

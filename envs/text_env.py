@@ -16,7 +16,7 @@ class AnyText(gymnasium.spaces.Text):
         return isinstance(x, str)
 
 
-class TextEnv(gymnasium.Env[str, str]):
+class BaseEnv(gymnasium.Env[str, str]):
     num_tasks: int
     num_eval_tasks: int | None
     training_step = 0  # the trainer sets it before each episode

@@ -26,7 +26,7 @@ from turnax.envs.kit.tools import Function, Tool, tool
 from turnax.envs.kit.world import World, read_database
 from turnax.envs.messages import MALFORMED, FinalOutput, MessageError
 from turnax.envs.rewards import RewardLike, as_reward, exact_match
-from turnax.envs.text_env import TextEnv
+from turnax.envs.text_env import BaseEnv
 
 _MEASURES = (
     "calls",
@@ -43,7 +43,7 @@ _MEASURES = (
 )
 
 
-class ToolEnv(TextEnv):
+class ToolEnv(BaseEnv):
     """docs/kit.md explains every argument."""
 
     def __init__(
@@ -122,10 +122,8 @@ class ToolEnv(TextEnv):
         with contextlib.closing(attempt):
             parts = self._parts(attempt)
             extra = (answer or {}).keys() - self._task.answer.keys() if self._task.answer else ()
-            right, shown = (
-                [*parts.values(), *[False] * len(extra)],
-                [self.system_prompt, self.tools],
-            )
+            right = [*parts.values(), *[False] * len(extra)]
+            shown = [self.system_prompt, self.tools]
             events = events_of(attempt, right, shown, self.claims, self._forbidden)
             metrics = self._metrics(events) | {f"right/{name}": x for name, x in parts.items()}
             if terminated or truncated:

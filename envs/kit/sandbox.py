@@ -71,6 +71,7 @@ def plain(value: Any, limit: float = math.inf) -> Any:
         if isinstance(value, float) and not math.isfinite(value):
             return None
         if value is None or isinstance(value, bool | int | float):
+            left -= len(str(value))  # too long an integer raises here, as the tool's own error
             return value
         text = str(value)[: None if limit == math.inf else int(limit) + 1]
         left -= len(text)

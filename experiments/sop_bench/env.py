@@ -50,8 +50,8 @@ class SopBench(ToolEnv):
         )
         if domain.asks_not_to_train and not options.allow_training:
             self.no_training = (
-                "its licence file asks that no model be trained on it. Evaluate with steps=0 or "
-                "turnax eval, or set env.allow_training=true if you have the right to."
+                "its licence file asks that no model be trained on it. Evaluate with "
+                "steps=0 sft.steps=0, or set env.allow_training=true if you have the right to."
             )
 
     def reset(

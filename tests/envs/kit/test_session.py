@@ -150,13 +150,17 @@ def floods():
     return {"rows": itertools.repeat("x" * 10**6)}
 
 
+def overflows():
+    return 10**5000
+
+
 def cycles():
     own = []
     own.append(own)
     return own
 
 
-@pytest.mark.parametrize("function", [leaves, floods, cycles])
+@pytest.mark.parametrize("function", [leaves, floods, overflows, cycles])
 def test_a_tool_that_exits_or_floods_costs_one_turn(function):
     played = play(bank(function, max_output=200), [call(function.__name__), LOOK, DONE])
     assert len(played.observations[1]) < 240
