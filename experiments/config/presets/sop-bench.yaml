@@ -1,5 +1,5 @@
 # SmolLM2-135M-Instruct on an SOP-Bench domain, which env=FOLDER must name. It copies the oracle's
-# calls and labels, and then takes a few GRPO steps: what fits in half an hour on two cores.
+# calls and labels, and then takes a few GRPO steps.
 policy:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   lora_rank: 16
