@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 OPEN, CLOSE = "<final_output>", "</final_output>"
+BLANKS = " \t\n\r"  # JSON's white space, which is less than Python's
 ERRORS = "not a JSON tool call or answer", "unknown tool", "bad arguments"
 MALFORMED, UNKNOWN_TOOL, BAD_ARGUMENTS = range(3)
 
@@ -94,7 +95,7 @@ def _block(message: str, start: str, end: str) -> tuple[str, str]:
     body, closed, after = rest.partition(end)
     if not closed or message.count(start) != 1 or message.count(end) != 1:
         raise MessageError(MALFORMED)
-    return body, f"{before} {after}".strip()
+    return body, f"{before} {after}".strip(BLANKS)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

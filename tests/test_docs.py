@@ -15,12 +15,14 @@ PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.gl
 
 def test_every_config_key_is_documented():
     words = set(re.findall(r"[`.](\w+)[`:]", "".join(PAGES.values())))
-    assert {key.rpartition(".")[2] for key in all_keys(Config)} - words == {"name"}
+    assert {key.rpartition(".")[2] for key in all_keys(Config)} <= words
 
 
 def test_links_between_pages_hold():
     links = [
-        (page, link) for page, text in PAGES.items() for link in re.findall(r"\]\(([^)#]+)", text)
+        (page, link)
+        for page, text in PAGES.items()
+        for link in re.findall(r"\]\((?!https:)([^)#]+)", text)
     ]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []

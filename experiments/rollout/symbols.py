@@ -16,7 +16,7 @@ from turnax.algos.trajectory import Host
 from turnax.envs import text
 from turnax.envs.declaration import ABSENT, Answer, Call, Environment
 from turnax.envs.episode import Episode, Turn, advance, begin, is_over, judge
-from turnax.envs.messages import BAD_ARGUMENTS, MALFORMED
+from turnax.envs.messages import BAD_ARGUMENTS, BLANKS, MALFORMED
 from turnax.experiments.models.tiny import ASSISTANT, END
 from turnax.experiments.rollout.token_env import NOTHING, Outcome
 
@@ -86,7 +86,7 @@ def read_symbols(env: Environment, tokenizer: Tokenizer) -> Symbols:
         arguments=arguments,
         ending=ending,
         key=key,
-        blank=np.array([symbol.isspace() for symbol in texts]),
+        blank=np.array([not symbol.strip(BLANKS) for symbol in texts]),
         assistant=np.asarray(vocabulary[ASSISTANT], np.int32),
         end=np.asarray(vocabulary[END], np.int32),
     )

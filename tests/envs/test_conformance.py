@@ -124,7 +124,7 @@ def test_turns_spelled_in_symbols_are_read_as_their_text_is(name):
     env, rng, (chat, compiled) = make(name).declaration, np.random.default_rng(2), tokens_of(name)
     symbols = compiled.symbols
     others = [*symbols.tools, *np.flatnonzero(symbols.key >= 0), symbols.fields[0, 0]]
-    others += chat.tokenizer.encode(" x").ids
+    others += chat.tokenizer.encode(" \n\x1dx").ids
     turns = []
     for _ in range(1500):  # a valid call, with a few tokens added, dropped or swapped
         said = chat.tokenizer.encode(text.call_text(env, *random_call(env, rng))).ids

@@ -23,7 +23,7 @@ def play(run, *overrides):
 @pytest.mark.parametrize(
     ("overrides", "ends"),
     [
-        (["rollout.parallel=32"], {End.FINISHED, End.TURN_LIMIT}),
+        (["rollout.parallel=32", "rollout.max_turns=5"], {End.FINISHED, End.TURN_LIMIT}),
         (
             ["rollout.parallel=32", "rollout.max_tokens=24", "devices=2"],
             {End.FINISHED, End.TOKEN_LIMIT},
