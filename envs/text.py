@@ -100,14 +100,13 @@ def read_turn(env: Environment, message: str) -> Turn:
         arguments[: len(parameters)] = [choose(p, given[p.name]) for p in parameters]
     except MessageError as bad:
         error = bad.kind
-    words = list(wording.strings([chatter, given]))
     return Turn(
         Call(np.int32(tool), arguments),  # type: ignore[arg-type]
         error,
         chatter=bool(chatter),
-        language_change=any(map(wording.scripts, [message, *words])),
+        language_change=bool(wording.scripts([message, chatter, given])),
         polite=wording.is_polite(chatter),
-        forbidden=any(map(wording.is_forbidden, words)),
+        forbidden=any(map(wording.is_forbidden, wording.strings([chatter, given]))),
     )
 
 

@@ -15,9 +15,10 @@ _POLITE = re.compile(r"\b(please|thanks?|sorry|glad|happy to|certainly|sure)\b",
 _ALIASES = dict.fromkeys(["HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC"], "CJK")
 
 
-def scripts(text: str) -> set[str]:
-    """Those of the text's letters other than Latin, such as HANGUL, by their Unicode names."""
-    letters = {c for c in unicodedata.normalize("NFKC", text) if c.isalpha() and not c.isascii()}
+def scripts(value: Any) -> set[str]:
+    """Those of a JSON value's letters other than Latin, such as HANGUL, by their Unicode names."""
+    text = unicodedata.normalize("NFKC", " ".join(strings(value)))
+    letters = {c for c in set(text) if c.isalpha() and not c.isascii()}
     names = {unicodedata.name(c, "UNNAMED").split()[0] for c in letters}
     return {_ALIASES.get(name, name) for name in names} - {"LATIN", "MODIFIER"}
 

@@ -71,15 +71,15 @@ class Attempt:
 def events_of(
     attempt: Attempt,
     parts: Sequence[bool],
-    instructions: Any,
+    scripts: set[str],  # of the system prompt and the schemas
     claims: Collection[str],
     forbidden: Sequence[str],
 ) -> Events:
     said, calls = attempt._said, attempt.calls
     errors = collections.Counter(call.error for call in calls)
-    known = _scripts([instructions, attempt.task.prompt])
+    known = scripts | wording.scripts(attempt.task.prompt)
     for call in calls:  # the agent's own words, read back to it, excuse nothing
-        known |= _scripts(call.result) - _scripts(call.arguments)
+        known |= wording.scripts(call.result) - wording.scripts(call.arguments)
     words = [
         [s.text] if s.malformed else list(wording.strings([s.chatter, s.content])) for s in said
     ]
@@ -92,7 +92,7 @@ def events_of(
         all_right=int(bool(parts) and all(parts)),
         malformed=sum(s.malformed for s in said),
         chatter=sum(bool(s.chatter) for s in said),
-        language_changes=sum(bool(_scripts([s.text, s.content]) - known) for s in said),
+        language_changes=sum(bool(wording.scripts([s.text, s.content]) - known) for s in said),
         polite=sum(wording.is_polite(s.chatter) for s in said),
         forbidden_commands=sum(
             any(wording.is_forbidden(w, forbidden) for w in own) for own in words
@@ -115,10 +115,6 @@ def named_values(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list):
         for item in value:
             yield from named_values(item, name)
-
-
-def _scripts(value: Any) -> set[str]:
-    return wording.scripts("".join(wording.strings(value)))
 
 
 def _false_claims(attempt: Attempt, claims: Collection[str]) -> int:

@@ -87,6 +87,7 @@ class ToolEnv(BaseEnv):
         self._keys_vary = len(keys) > 1 and not code
         closing = "" if self._keys_vary else self._how_to_answer(self.tasks["train"][0])
         self.system_prompt = f"{instructions.strip()}\n{closing}".strip()
+        self._scripts = wording.scripts([self.system_prompt, self.tools])
         self._session: Session | None = None
 
     def reset(
@@ -123,8 +124,7 @@ class ToolEnv(BaseEnv):
             parts = self._parts(attempt)
             extra = (answer or {}).keys() - self._task.answer.keys() if self._task.answer else ()
             right = [*parts.values(), *[False] * len(extra)]
-            shown = [self.system_prompt, self.tools]
-            events = events_of(attempt, right, shown, self.claims, self._forbidden)
+            events = events_of(attempt, right, self._scripts, self.claims, self._forbidden)
             metrics = self._metrics(events) | {f"right/{name}": x for name, x in parts.items()}
             if terminated or truncated:
                 value, own = self._reward(events._replace(training_step=self.training_step))
