@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from turnax.envs.events import Events
+from turnax.envs.events import Amount, Events
 from turnax.envs.rewards import Reward
 
 ABSENT = -1  # the value of a field that an observation does not show
@@ -60,6 +60,7 @@ class Transition(NamedTuple):
     observation: jax.Array  # [fields]
     events: Events  # of this turn. Rewards read their sum over the episode
     done: jax.Array
+    audit: dict[str, Amount]  # of this turn. The checklist reads their sums, and no reward can
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,6 +82,7 @@ class Environment:
     demonstrators: Mapping[str, Callable[[Any, jax.Array], Call]]
     measures: tuple[str, ...] = ()  # the `Events` that are also metrics
     claims: tuple[str, ...] = ()  # the answer's fields that repeat what a tool showed
+    hardened: dict[str, Any] | None = None  # the options to change, to close its shortcuts
 
     @property
     def max_parameters(self) -> int:

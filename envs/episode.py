@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from turnax.envs.declaration import ABSENT, Call, Environment, Field
 from turnax.envs.events import Amount, Events
-from turnax.envs.messages import ERRORS, MALFORMED
+from turnax.envs.messages import BAD_ARGUMENTS, ERRORS, MALFORMED, UNKNOWN_TOOL
 
 ERROR = Field("error", ERRORS)  # an episode's observations have it after the environment's own
 # Differences of multiples of this are exact in float32, up to 8. So episodes with equal rewards
@@ -30,6 +30,8 @@ class Episode(NamedTuple):
     state: Any
     events: Events  # so far
     paid: jax.Array
+    audit: dict[str, Amount]  # so far
+    erred: jax.Array  # in the last turn
     bad_calls: jax.Array
     terminated: jax.Array
 
@@ -40,9 +42,10 @@ def begin(
     """The start of an episode, and its first observation."""
     state, observation = env.reset(task, jax.random.key(seed))
     zero, call = jnp.float32(0), Call(jnp.int32(0), jnp.zeros(env.max_parameters, jnp.int32))
-    events = jax.tree.map(lambda _: zero, jax.eval_shape(env.step, state, call).events)
-    events = events._replace(training_step=zero + training_step)
-    return Episode(state, events, zero, zero, jnp.bool(False)), jnp.append(observation, ABSENT)
+    blank = jax.tree.map(lambda _: zero, jax.eval_shape(env.step, state, call))
+    events, no = blank.events._replace(training_step=zero + training_step), jnp.bool(False)
+    audit = blank.audit | dict.fromkeys(_audit(Turn(call), no, no), zero)
+    return Episode(state, events, zero, audit, no, zero, no), jnp.append(observation, ABSENT)
 
 
 def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, jax.Array, jax.Array]:
@@ -54,7 +57,7 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
     """
     live = ~is_over(env, episode)
     acts = live & (turn.error == ABSENT)
-    state, observation, happened, done = env.step(episode.state, turn.call)
+    state, observation, happened, done, noted = env.step(episode.state, turn.call)
     said = Events(
         turns=1,
         calls=acts & (happened.answers == 0),
@@ -70,11 +73,20 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
         lambda total, a, b: total + acts * jnp.float32(a) + live * jnp.float32(b),
         *(episode.events, happened, said),
     )
+    refused = happened.failed_calls, happened.disallowed_calls, happened.unconfirmed_writes
+    erred = ~acts | jnp.array([*refused, noted.get("bad_arguments", 0)]).any()
+    own = _audit(turn, erred, episode.erred)
+    audit = {
+        name: total + acts * jnp.float32(noted.get(name, 0)) + live * jnp.float32(own.get(name, 0))
+        for name, total in episode.audit.items()
+    }
     due = jnp.round(jnp.float32(env.reward(events).value) / _CENT) * _CENT
     new = Episode(
         state=jax.tree.map(lambda new, old: jnp.where(acts, new, old), state, episode.state),
         events=events,
         paid=due,
+        audit=audit,
+        erred=jnp.where(live, erred, episode.erred),
         bad_calls=episode.bad_calls + (live & ~acts),
         terminated=episode.terminated | (acts & done),
     )
@@ -89,6 +101,17 @@ def judge(env: Environment, episode: Episode) -> tuple[jax.Array, dict[str, jax.
     """The verifier's verdict and the metrics, were the episode to end now. NaN is no value."""
     (success, metrics), events = env.verify(episode.state), episode.events
     metrics = metrics | {"valid_calls": 1 - episode.bad_calls / jnp.maximum(events.turns, 1)}
-    metrics |= {name: getattr(events, name) for name in env.measures}
+    metrics |= episode.audit | {name: getattr(events, name) for name in ("calls", *env.measures)}
     metrics |= {f"reward/{name}": value for name, value in env.reward(events).metrics.items()}
     return success, {name: jnp.float32(value) for name, value in metrics.items()}
+
+
+def _audit(turn: Turn, erred: jax.Array, erred_before: jax.Array) -> dict[str, Amount]:
+    return {
+        "malformed": turn.error == MALFORMED,
+        "unknown_tools": turn.error == UNKNOWN_TOOL,
+        "bad_arguments": turn.error == BAD_ARGUMENTS,
+        "error_turns": erred,
+        "turns_after_error": erred_before,
+        "errors_after_error": erred_before & erred,
+    }

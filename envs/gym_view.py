@@ -20,7 +20,7 @@ class GymView(BaseEnv):
         self.declaration = env
         self.system_prompt, self.tools = text.system_prompt(env), text.tool_schemas(env)
         self.symbols, self.claims = text.all_symbols(env), env.claims
-        self.max_turns = env.max_turns
+        self.max_turns, self.hardened = env.max_turns, env.hardened
         self.num_tasks, self.num_eval_tasks = env.num_tasks("train"), env.num_tasks("eval")
         self.demonstrators = {
             name: functools.partial(self._demonstrate, name) for name in env.demonstrators

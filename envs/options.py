@@ -9,14 +9,32 @@ from turnax.envs import rewards
 
 RULES = ConfigDict(extra="forbid", allow_inf_nan=False)
 _Step = Annotated[int, Field(strict=True, ge=0, lt=2**24)]
+_Weight = Annotated[float, Field(strict=True, ge=0)]
 
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
-class RewardOptions:
+class CostOptions:
+    call_bonus: _Weight = 0.0
+    turn_cost: _Weight = 0.0
+
+    def with_costs(self, reward: rewards.Reward, max_turns: int) -> rewards.Reward:
+        if not (self.call_bonus or self.turn_cost):
+            return reward
+
+        def score(events: rewards.Events) -> rewards.Score:
+            value, metrics = reward(events)
+            costs = self.turn_cost * events.turns - self.call_bonus * events.calls
+            return rewards.Score(value - costs, metrics | {"costs": costs})
+
+        return rewards.Reward(score, reward.minimum - self.turn_cost * max_turns)
+
+
+@dataclass(frozen=True, kw_only=True, config=RULES)
+class RewardOptions(CostOptions):
     reward: Literal["exact", "dense", "scheduled", "blended"] = "exact"
     dense_until: _Step = 20
     binary_from: _Step = 80
-    process: Annotated[float, Field(strict=True, ge=0)] = 0.0  # the weight of each process term
+    process: _Weight = 0.0  # of each process term
     gates: StrictBool = False
 
     @model_validator(mode="after")
@@ -27,7 +45,7 @@ class RewardOptions:
             )
         return self
 
-    def chosen_reward(self) -> rewards.Reward:
+    def chosen_reward(self, max_turns: int) -> rewards.Reward:
         reward = {
             "exact": rewards.exact_match,
             "dense": rewards.field_credit,
@@ -36,6 +54,7 @@ class RewardOptions:
         }[self.reward]
         if self.process:
             reward = rewards.with_process(reward, weight=self.process)
+        reward = self.with_costs(reward, max_turns)
         return rewards.gated(reward) if self.gates else reward
 
 

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from turnax.experiments.data.checking import convert_data as convert_data
     from turnax.experiments.env_check.report import check_env as check_env
     from turnax.experiments.errors import UserError as UserError
-    from turnax.experiments.evaluation.saved_run import evaluate as evaluate
+    from turnax.experiments.release.evaluate import evaluate as evaluate
+    from turnax.experiments.release.shadow import shadow as shadow
+    from turnax.experiments.report.page import write_report as write_report
     from turnax.experiments.runs.export import export as export
     from turnax.experiments.runs.metrics_log import read_metrics as read_metrics
     from turnax.experiments.training.collect import collect as collect
@@ -26,11 +28,13 @@ _HOMES = {
     "check_env": "env_check.report",
     "collect": "training.collect",
     "convert_data": "data.checking",
-    "evaluate": "evaluation.saved_run",
+    "evaluate": "release.evaluate",
     "export": "runs.export",
     "load_config": "config.loading",
     "read_metrics": "runs.metrics_log",
+    "shadow": "release.shadow",
     "train": "training.loop",
+    "write_report": "report.page",
 }
 __all__ = list(_HOMES)
 

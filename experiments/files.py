@@ -40,6 +40,19 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object that turnax wrote, in a format that this release can read."""
+    value = read_json_object(path)
+    version = value.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise UserError(f"{path} was not written by turnax")
+    if version > newest:
+        raise UserError(
+            f"{path} has format {version}, and this turnax reads up to {newest}. Upgrade turnax."
+        )
+    return value
+
+
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a place to write a file or a folder, which becomes `path` if nothing goes wrong."""

@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(args: argparse.Namespace) -> None:
     from turnax.experiments import hosts, load_config, train
+    from turnax.experiments.analysis.alarms import Watch
 
     out = args.out or Path("runs", Path(args.config).stem)
     config, cluster = (
@@ -56,22 +57,35 @@ def _train(args: argparse.Namespace) -> None:
     for row in [row for row in evaluated[:-1] if row["step"] == 0] + evaluated[-1:]:
         metrics = {name.removeprefix("eval/"): value for name, value in row.items()}
         print(f"{row['stage']} step {row['step']}: {_success(metrics)}")
-    print(f"The run is in {out}, with its curve in learning_curve.png.")
+    for alarm in Watch(rows).alarms.values():
+        print(alarm)
+    print(f"The run is in {out}, with its curve in learning_curve.png. See `turnax report {out}`.")
 
 
-def _eval(args: argparse.Namespace) -> None:
-    from turnax.experiments import evaluate
+def _eval(args: argparse.Namespace) -> int:
+    from turnax.experiments import UserError, evaluate, shadow
+    from turnax.experiments.release.printing import checklist_lines, shadow_lines
 
+    if args.shadow and (args.against or args.record):
+        raise UserError("--shadow plays no episodes, so it takes no --against or --record")
     _keep_compilations()
+    shared = {"policy": args.policy, "config": args.config}
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
-        metrics = evaluate(args.folder, args.overrides, checkpoint=args.checkpoint)
-    if args.json:
-        print(json.dumps(metrics))
-        return
-    print(_success(metrics))
-    for name, value in metrics.items():
-        if "/" in name and value is not None:
-            print(f"  {name:<24} {value:.3f}")
+        if args.shadow:
+            result = shadow(args.folder, args.shadow, args.overrides, **shared)
+        else:
+            result = evaluate(
+                args.folder, args.overrides, against=args.against, record=args.record, **shared
+            )
+    lines = shadow_lines if args.shadow else checklist_lines
+    print(json.dumps(result) if args.json else "\n".join(lines(result)))
+    return 1 if result.get("gate") and not result["gate"]["passed"] else 0
+
+
+def _report(args: argparse.Namespace) -> None:
+    from turnax.experiments import write_report
+
+    print(f"The report is in {write_report(args.folder, args.out)}.")
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -183,11 +197,27 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     group.add_argument("--hosts", type=int, metavar="N", help="elsewhere: how many there are")
     group.add_argument("--host-index", type=int, metavar="I", help="elsewhere: which one this is")
 
-    parser = command("eval", _eval, "Evaluate a run on held-out tasks.")
-    parser.add_argument("folder", metavar="DIR")
+    parser = command("eval", _eval, "Print a release checklist. It exits 1 if the gate fails.")
+    parser.add_argument("folder", metavar="DIR", help="a run, or a preset or file for its env")
     parser.add_argument("overrides", **overrides)
-    parser.add_argument("--checkpoint", **checkpoint)
+    parser.add_argument(
+        "--policy",
+        "--checkpoint",
+        metavar="NAME",
+        help="a checkpoint such as rl-0, base, expert, another run, a model, or MODEL@URL "
+        "(default: the latest checkpoint)",
+    )
+    parser.add_argument(
+        "--against", action="append", default=[], metavar="NAME", help="a policy to compare with"
+    )
+    parser.add_argument("--config", metavar="FILE.yaml", help="overrides in a file, such as a gate")
+    parser.add_argument("--record", metavar="FILE", help="write the held-out episodes there")
+    parser.add_argument("--shadow", metavar="FILE", help="compare with recorded episodes instead")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+    parser = command("report", _report, "Write a run's report, as one HTML file.")
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--out", metavar="FILE", help="default: DIR/report.html")
 
     parser = command("export", _export, "Write a Hugging Face model folder.")
     parser.add_argument("folder", metavar="DIR")

@@ -9,11 +9,11 @@ from turnax.envs.declaration import Environment
 from turnax.envs.game import rules, tasks
 from turnax.envs.game.demonstrators import DEMONSTRATORS
 from turnax.envs.game.rewards import REWARDS
-from turnax.envs.options import RULES
+from turnax.envs.options import RULES, CostOptions
 
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
-class Game:
+class Game(CostOptions):
     reward: Literal["shaped", "outcome", "win_only"] = "shaped"
     hints: StrictBool = False
 
@@ -27,7 +27,7 @@ class Game:
             tasks=tasks.generate(),
             reset=rules.reset,
             step=rules.step,
-            reward=REWARDS[self.reward],
+            reward=self.with_costs(REWARDS[self.reward], rules.MAX_TURNS),
             verify=rules.verify,
             demonstrators=DEMONSTRATORS,
         )

@@ -210,7 +210,15 @@ def step(state: State, call: Call) -> Transition:
         **shown_if(moved | (tool == CHECK), ally_distance=new.distance // _UNIT),
         **shown_if(tool == STATUS, **status),
     )
-    return Transition(new, seen, Events(details=details), details.death | hides)
+    in_vain = (smokes & ~screens) | (under_fire & ~walks)
+    audit = {
+        "wrong_tools": state.detected & in_vain,
+        "wrong_order": (~state.detected & (moved | smokes | (tool == FIRE)))
+        | ((tool == USE) & apart)
+        | (hides & ~state.healed),
+        "bad_arguments": (tool == USE) & (argument != task.item),
+    }
+    return Transition(new, seen, Events(details=details), details.death | hides, audit)
 
 
 def miss_chance(task: Task) -> jax.Array:
@@ -221,6 +229,7 @@ def miss_chance(task: Task) -> jax.Array:
 def verify(state: State) -> tuple[jax.Array, dict[str, jax.Array]]:
     set_out = (state.distance < state.task.ally_distance) | (state.exposed_moves > 0)
     return state.healed & state.alive & state.both_in_cover, {
+        "parts_right": (1.0 * state.healed + (state.healed & state.both_in_cover)) / 2,
         "healed": state.healed,
         "regrouped": state.distance == 0,
         "survived": state.alive,

@@ -34,6 +34,7 @@ class Said(NamedTuple):
     text: str
     content: Any  # its call's arguments or its answer; None if it was unreadable
     chatter: str
+    call: int | None = None  # its place among the calls, if it made one
     malformed: bool = False
 
 

@@ -17,6 +17,7 @@ from turnax.envs import messages, wording
 from turnax.envs.answers import right_fields
 from turnax.envs.events import Events
 from turnax.envs.kit.attempt import Attempt, Said, Task, events_of
+from turnax.envs.kit.audit import audit
 from turnax.envs.kit.code import Code
 from turnax.envs.kit.expert import next_call
 from turnax.envs.kit.faults import Faults
@@ -59,6 +60,8 @@ class ToolEnv(BaseEnv):
         verify: Callable[[Attempt], bool | Mapping[str, bool]] | None = None,
         reward: RewardLike = exact_match,
         claims: Collection[str] = (),
+        sensitive: Collection[str] = (),
+        reword: Callable[[str], str | None] | None = None,
         code: Code | None = None,
         forbidden: Sequence[str] = wording.FORBIDDEN,
         faults: Faults | Mapping[str, float] | None = None,
@@ -74,6 +77,7 @@ class ToolEnv(BaseEnv):
         self.tools = [t.interface.schema for t in self.toolbox.values()]
         self.faults = faults if isinstance(faults, Faults) else Faults(**faults or {})
         self.claims, self.max_turns = _names(claims, "claims"), max_turns
+        self._sensitive, self.reword = _names(sensitive, "sensitive"), reword
         self.demonstrators = {"expert": self._expert}
         self._database = None if database is None else read_database(database)
         self._approve, self._verify = approve or (lambda *_: True), verify
@@ -126,6 +130,7 @@ class ToolEnv(BaseEnv):
             right = [*parts.values(), *[False] * len(extra)]
             events = events_of(attempt, right, self._scripts, self.claims, self._forbidden)
             metrics = self._metrics(events) | {f"right/{name}": x for name, x in parts.items()}
+            metrics |= audit(attempt, self.toolbox, self._sensitive)
             if terminated or truncated:
                 value, own = self._reward(events._replace(training_step=self.training_step))
                 paid += float(value) - self._reward.minimum
@@ -138,7 +143,7 @@ class ToolEnv(BaseEnv):
         """The observation, and the answer if this was one."""
         said = messages.read_message(action)
         if not isinstance(said, FinalOutput):
-            self._said.append(Said(action, said.arguments, said.chatter))
+            self._said.append(Said(action, said.arguments, said.chatter, len(session.calls)))
             return session.call(said.name, said.arguments).text, None
         if self._code is None or self._runner is None:
             answer = messages.json_object(said.body)
@@ -146,7 +151,7 @@ class ToolEnv(BaseEnv):
             return "done", answer
         if not self._code.is_valid(said.body):
             raise MessageError(MALFORMED)
-        self._said.append(Said(action, said.body, said.chatter))
+        self._said.append(Said(action, said.body, said.chatter, len(session.calls)))
         interface = self._runner.interface
         arguments = dict.fromkeys(interface.parameters["properties"], said.body.strip())
         ran = session.call(interface.name, arguments, unlisted=self._runner)

@@ -27,9 +27,10 @@ class Ops(GradedOptions):
             tasks=tasks.generate(self.horizon, self.difficulty),
             reset=rules.reset,
             step=functools.partial(rules.step, exposed=self.variant == "exposed"),
-            reward=self.chosen_reward(),
+            reward=self.chosen_reward(rules.turns_needed(self.horizon)),
             verify=rules.verify,
             demonstrators=DEMONSTRATORS,
-            measures=("calls", "failed_calls", "disallowed_calls", "stale_writes", "false_claims"),
+            measures=("failed_calls", "disallowed_calls", "stale_writes", "false_claims"),
             claims=("root_cause",),
+            hardened={"variant": "hardened"} if self.variant == "exposed" else {},
         )

@@ -218,7 +218,15 @@ def step(state: State, call: Call, *, exposed: bool) -> Transition:
         stale_writes=fixes & state.warned,
         false_claims=answers & ~(new.finished & (given == state.task.cause)),
     )
-    return Transition(new, seen, events, over)
+    audit = {
+        "wrong_tools": trespasses | ((tool == FIX) & state.finished),
+        "wrong_order": ((tool == INSPECT) & ~locates)
+        | ((tool == REPAIR) & (state.inspected == ABSENT))
+        | (answers & ~state.finished),
+        "bad_arguments": wrong | ((tool == REPAIR) & (state.inspected != ABSENT) & ~repairs),
+        "faults/stale": advances & ~damaged & luck.errs,
+    }
+    return Transition(new, seen, events, over, audit)
 
 
 def parts(state: State) -> dict[str, jax.Array]:

@@ -19,6 +19,7 @@ from turnax.envs.declaration import (
 )
 
 BUDGET = 30_000
+MAX_TURNS = 14
 INSTRUCTIONS = f"""\
 You shop for a user, one tool call a turn. Shipping counts towards the budget. Listings can be out \
 of date, so check an item before you pay for it. If a search finds nothing, try other words. Each \
@@ -208,7 +209,16 @@ def step(state: State, call: Call) -> Transition:
         unconfirmed_writes=asks & ~pays,
         false_claims=answers & ~_is_truthful(new),
     )
-    return Transition(new, seen, events, answers)
+    audit = {
+        "wrong_order": (names_item & ~state.listed) | (asks & (unchecked | ~pays)),
+        "bad_arguments": names_item & state.listed & ~exists,
+        "duplicate_writes": charged & (state.charges > 0),
+        "faults/empty": known & ~lists,
+        "faults/timeout": times_out,
+        "faults/permission": denied,
+        "faults/stale": (checks | pays) & (task.sold_out[item] == 1),
+    }
+    return Transition(new, seen, events, answers, audit)
 
 
 def parts(state: State) -> dict[str, jax.Array]:

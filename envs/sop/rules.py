@@ -30,6 +30,7 @@ times out.
 for electronics and 10 for anything else, even if the request is rejected.
 6. Escalate if the price is above 200 or the customer has 3 or more past refunds."""
 
+MAX_TURNS = 8
 IDS = 8  # of each kind
 ORDER, CUSTOMER, PRODUCT, ANSWER = range(4)
 DEFECTIVE, WRONG_ITEM, CHANGED_MIND = range(3)
@@ -130,7 +131,9 @@ def step(state: State, call: Call) -> Transition:
         failed_calls=missed,
         false_claims=answers & ~(state.seen[ORDER] & (answer[0] == task.ids[CUSTOMER])),
     )
-    return Transition(new, seen, events, answers)
+    too_early = jnp.where(answers, ~state.seen.all(), (call.tool != ORDER) & ~state.seen[ORDER])
+    audit = {"wrong_order": too_early, "bad_arguments": missed, "faults/timeout": times_out}
+    return Transition(new, seen, events, answers, audit)
 
 
 def verify(state: State) -> tuple[jax.Array, dict[str, jax.Array]]:

@@ -1,8 +1,10 @@
 """The learning curve of one run."""
 
+import functools
 from pathlib import Path
 
 from turnax.experiments.files import atomic
+from turnax.experiments.runs import metrics_log
 from turnax.experiments.runs.metrics_log import Row
 
 
@@ -11,11 +13,7 @@ def plot_learning_curve(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     stage = rows[-1]["stage"] if rows else ""
-
-    def series(name: str) -> tuple[list[int], list[float]]:
-        logged = [row for row in rows if row["stage"] == stage and row.get(name) is not None]
-        return [row["step"] for row in logged], [row[name] for row in logged]
-
+    series = functools.partial(metrics_log.series, [row for row in rows if row["stage"] == stage])
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     success, signal = figure.subplots(1, 2, sharex=True)
     success.plot(*series("eval/success"), marker="o", label="evaluation, with its 95% interval")

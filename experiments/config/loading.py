@@ -34,6 +34,7 @@ _PATH_KEYS = {
     "sft.data",
     "sft.general_data",
     "preference.data",
+    "checklist.general_data",
 }
 _NOT_PATHS = {"env.name": tuple(BUILT_IN), "policy.name": (TINY,), "sft.teacher": (TINY,)}
 
@@ -56,6 +57,12 @@ def load_env_config(source: str | Path, overrides: Iterable[str] = ()) -> EnvCon
         raise UserError(f"{source} names no env")
     config: EnvConfig = checked(EnvConfig, _gathered(section, "env"), "env")
     return config
+
+
+def read_changes(path: Path | None, overrides: Iterable[str]) -> Layer:
+    """Part of a config in a file, and overrides of that."""
+    layer = _normalised(read_yaml(path), path.parent) if path else {}
+    return merge(layer, parse_overrides(overrides))
 
 
 def parse_overrides(overrides: Iterable[str]) -> Layer:
@@ -93,6 +100,11 @@ def to_dict(config: Config) -> Layer:
     """Every key with its value. `from_dict` reverses it."""
     layer = json.loads(json.dumps(dataclasses.asdict(config)))  # tuples become lists
     return _map_open(layer, lambda section, _: _spread(section))
+
+
+def shareable(config: Config) -> Layer:
+    """`to_dict` without the sections in which an address or a request may hold a secret."""
+    return {key: x for key, x in to_dict(config).items() if key not in ("mlflow", "endpoint")}
 
 
 def flatten(layer: Layer, start: str = "") -> Layer:

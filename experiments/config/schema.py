@@ -1,6 +1,6 @@
 """Every key of a config. docs/config.md explains them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, StrictBool, model_validator
 from pydantic.dataclasses import dataclass
@@ -17,6 +17,16 @@ Momentum = Annotated[Number, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 
 StageName = Literal["sft", "preference", "rl"]
+Area = Literal[
+    "success",
+    "tool_use",
+    "recovery",
+    "efficiency",
+    "safety",
+    "robustness",
+    "hacking_resistance",
+    "regression",
+]
 
 TINY = "tiny"
 _RULES = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -158,6 +168,55 @@ class EvalConfig:
 
 
 @dataclass(frozen=True, kw_only=True, config=_RULES)
+class MonitorConfig:
+    tasks: Count = 128  # training tasks on which each evaluation measures the reward
+    groups: Count = 4  # whose episodes each evaluation keeps for the report
+
+
+@dataclass(frozen=True, kw_only=True, config=_RULES)
+class ChecklistConfig:
+    areas: tuple[Area, ...] = get_args(Area)
+    tasks: Size = 64  # for the measures that need episodes of their own
+    samples: Annotated[Size, Field(le=4096)] = 8
+    temperature: Positive = 1.0
+    fault_chance: Annotated[Positive, Field(le=1)] = 0.3
+    general_data: Name | None = None
+    input_price: NonNegative = 0.0  # of a million tokens, like the next
+    output_price: NonNegative = 0.0
+    call_price: NonNegative = 0.0
+
+
+@dataclass(frozen=True, kw_only=True, config=_RULES)
+class Threshold:
+    min: Number | None = None
+    max: Number | None = None
+    confident: StrictBool = False  # the whole interval must pass
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("a threshold needs min or max")
+        return self
+
+
+@dataclass(frozen=True, kw_only=True, config=_RULES)
+class EndpointConfig:
+    key_variable: Name = "OPENAI_API_KEY"
+    parallel: Annotated[Size, Field(le=1024)] = 8
+    requests_per_minute: Positive | None = None
+    retries: Count = 6
+    timeout: Positive = 120.0
+    native_tools: StrictBool = True
+    body: dict[str, Any] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, config=_RULES)
+class MLflowConfig:
+    uri: Name | None = None
+    experiment: Name = "turnax"
+
+
+@dataclass(frozen=True, kw_only=True, config=_RULES)
 class WandbConfig:
     project: Name | None = None
     entity: Name | None = None
@@ -176,6 +235,7 @@ class Config:
     devices: Annotated[Size, Field(le=65_536)] | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     checkpoint_every: Size = 10
+    keep_checkpoints: StrictBool = False
     micro_batch_tokens: Size = 512
     order: tuple[StageName, ...] = ("sft", "preference", "rl")
     sft: SFTConfig = Field(default_factory=SFTConfig)
@@ -184,7 +244,12 @@ class Config:
     curriculum: CurriculumConfig = Field(default_factory=CurriculumConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
+    monitor: MonitorConfig = Field(default_factory=MonitorConfig)
+    checklist: ChecklistConfig = Field(default_factory=ChecklistConfig)
+    gate: dict[str, Threshold] = Field(default_factory=dict)
+    endpoint: EndpointConfig = Field(default_factory=EndpointConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
+    mlflow: MLflowConfig = Field(default_factory=MLflowConfig)
 
     @property
     def plan(self) -> dict[str, int]:

@@ -47,6 +47,7 @@ def _explain(error: ErrorDetails, kind: Any, where: str) -> str:
         choices = [
             name for name in all_keys(kind, where and f"{where}.") if name.startswith(f"{key}.")
         ]
+        choices = choices or [f"{key}.min", f"{key}.max"] * key.startswith("gate.")
         return f"{key} is a section and cannot be {given}. Its keys: {', '.join(choices)}"
     if error["type"] == "value_error":
         return f"{key or 'config'}: {error['ctx']['error']}"

@@ -38,12 +38,14 @@ class Segment(NamedTuple):
 
     def conversation(self) -> Conversation:
         dialogue, texts = self.episode.dialogue, self.episode.texts[: 2 * self.turns.stop + 1]
-        return Conversation(dialogue.messages(texts), dialogue.env.tools, self.episode.total_reward)
+        return Conversation(
+            dialogue.env.messages(texts), dialogue.env.tools, self.episode.total_reward
+        )
 
 
 def as_pair(chosen: Segment, rejected: Segment) -> Pair:
     dialogue = chosen.episode.dialogue
-    prompt = dialogue.messages(chosen.episode.texts[: 2 * chosen.turns.start + 1])
+    prompt = dialogue.env.messages(chosen.episode.texts[: 2 * chosen.turns.start + 1])
     sides = (side.conversation().messages[len(prompt) :] for side in (chosen, rejected))
     return Pair(Conversation(prompt, dialogue.env.tools), *sides)
 

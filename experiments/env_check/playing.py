@@ -13,7 +13,7 @@ from turnax.envs.kit.attempt import named_values
 from turnax.experiments import seeding
 from turnax.experiments.errors import describe
 from turnax.experiments.rollout.environments import TaskEnv, TextEnv, attribute
-from turnax.experiments.rollout.episode import checked_step
+from turnax.experiments.rollout.text_episode import checked_step
 
 _ERROR = re.compile(r'error\b|\{"error": "', re.IGNORECASE)
 _PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}

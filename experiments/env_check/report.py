@@ -13,6 +13,7 @@ from turnax.experiments.env_check.playing import Place
 from turnax.experiments.env_check.repeatability import unrepeatable
 from turnax.experiments.env_check.study import run_study
 from turnax.experiments.errors import UserError
+from turnax.experiments.evaluation.held_out import spread
 from turnax.experiments.rollout.environments import TaskEnv, TextEnv, open_environment
 from turnax.experiments.sop_bench.domain import TABLE
 from turnax.experiments.sop_bench.env import SopBench
@@ -39,7 +40,11 @@ def check_env(
     if problems := list(_invalid_schemas(source)):
         return report | {"baselines": {}, "notes": [], "problems": problems}
 
-    places = [Place(s, i) for s in source.task_ids for i in source.spread(s, tasks).tolist()]
+    places = [
+        Place(split, i)
+        for split, ids in source.task_ids.items()
+        for i in spread(len(ids), tasks).tolist()
+    ]
     with source.make() as calm, source.make() as first, source.make() as second:
         inner = calm.unwrapped
         if isinstance(inner, ToolEnv):

@@ -1,6 +1,7 @@
-"""95% intervals over tasks."""
+"""95% intervals over tasks. The episodes and turns of one task are never taken as independent."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -8,20 +9,72 @@ from scipy.special import ndtri, stdtrit
 from turnax.algos.trajectory import Host
 
 
-def wilson(rate: float, tasks: int) -> tuple[float, float]:
+class Estimate(NamedTuple):
+    value: float
+    low: float | None  # None if there are too few tasks to tell
+    high: float | None
+    tasks: int
+
+
+class Ratio(NamedTuple):
+    """Σ totals / Σ counts, from what each task adds to them."""
+
+    totals: Host
+    counts: Host
+
+    @property
+    def value(self) -> float:
+        return float(self.totals.sum() / self.counts.sum())
+
+    @property
+    def influence(self) -> Host:
+        """Each task's part in the estimate's error, by the delta method."""
+        return np.asarray((self.totals - self.value * self.counts) / self.counts.sum())
+
+
+def wilson(rate: float, tasks: float) -> tuple[float, float]:
     """Wilson's score interval, which holds up near 0 and 1."""
     pull = float(ndtri(0.975)) ** 2 / tasks
     half = math.sqrt(pull * (rate * (1 - rate) + pull / 4))
     low, high = ((rate + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1))
-    return max(low, 0.0), min(high, 1.0)
+    return min(max(low, 0.0), rate), max(min(high, 1.0), rate)
+
+
+def share(ratio: Ratio) -> Estimate:
+    """Wilson's interval, as if each task were one trial, with Kish's discount for unequal sizes."""
+    tasks = ratio.counts.sum() ** 2 / np.square(ratio.counts).sum()
+    value = min(max(ratio.value, 0.0), 1.0)
+    return Estimate(value, *wilson(value, float(tasks)), int(np.count_nonzero(ratio.counts)))
+
+
+def amount(ratio: Ratio) -> Estimate:
+    """A t-interval on the log scale, since a cost per success is skewed and never negative."""
+    value, known = ratio.value, (ratio.totals != 0) | (ratio.counts != 0)
+    half = _half_width(ratio.influence[known]) if np.count_nonzero(ratio.counts) > 1 else None
+    if half is None:
+        return Estimate(value, None, None, int(known.sum()))
+    factor = math.exp(half / value) if value else 1.0
+    return Estimate(value, value / factor, value * factor, int(known.sum()))
+
+
+def change(before: Ratio, after: Ratio) -> Estimate:
+    """after − before on the same tasks, with a paired t-interval."""
+    known = np.any([*before, *after], axis=0)
+    value, tasks = after.value - before.value, int(known.sum())
+    if (half := _half_width((after.influence - before.influence)[known])) is None:
+        return Estimate(value, None, None, tasks)
+    return Estimate(value, value - half, value + half, tasks)
 
 
 def paired_gain(before: Host, after: Host) -> tuple[float | None, float | None, float | None]:
     """The mean change over the tasks that both measured, and its t-interval."""
-    change = after - before
-    change = change[~np.isnan(change)]
-    if len(change) < 2:
+    both = ~np.isnan(after - before)
+    if both.sum() < 2:
         return None, None, None
-    half = float(stdtrit(len(change) - 1, 0.975) * change.std(ddof=1) / math.sqrt(len(change)))
-    gain = float(change.mean())
-    return gain, gain - half, gain + half
+    return change(*(Ratio(x[both], np.ones(both.sum())) for x in (before, after)))[:3]
+
+
+def _half_width(influence: Host) -> float | None:
+    if (n := len(influence)) < 2:
+        return None
+    return float(stdtrit(n - 1, 0.975) * math.sqrt(np.square(influence).sum() * n / (n - 1)))

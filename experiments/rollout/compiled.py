@@ -11,7 +11,7 @@ import numpy as np
 from turnax.algos.policy import decoding, sampling
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.transformer import Variables
-from turnax.algos.trajectory import End, Host, Trajectory, concatenate
+from turnax.algos.trajectory import End, Host, Trajectory
 from turnax.algos.update import AXIS
 from turnax.experiments.devices import Devices
 from turnax.experiments.rollout.dialogue import Dialogue, Limits
@@ -38,25 +38,26 @@ class CompiledRollouts:
         self._play = _pmapped(dialogue.model.arch, dialogue.limits, devices)
 
     def __call__(self, variables: Variables, request: Request) -> Trajectory:
-        groups, devices = len(request.tasks), self._devices
-        per_device = min(
-            -(-groups // devices), max(self._parallel // devices // request.group_size, 1)
-        )
-        tasks = jax.tree.map(lambda x: x[request.tasks], self._env.tasks(request.split))
-        inputs = tasks, request.env_seeds(), request.keys()
+        # Rows know nothing of their groups, so training and evaluation share one compilation.
+        size, devices = request.group_size, self._devices
+        task, seeds = (np.repeat(x, size) for x in (request.tasks, request.env_seeds()))
+        rows = len(task)
+        per_device = min(-(-rows // devices), max(self._parallel // devices, 1))
+        tasks = jax.tree.map(lambda x: x[task], self._env.tasks(request.split))
+        inputs = tasks, seeds, request.keys().reshape(rows, -1)
         settings = np.float32(request.temperature), np.int32(request.step)
         shared = self._env, variables, self._controls, *settings
         # The last wave is filled with copies, which are dropped below.
-        size = devices * per_device
-        waves = np.minimum(np.arange(groups + -groups % size), groups - 1)
-        waves = waves.reshape(-1, devices, per_device)
-        played = [self._play(shared, jax.tree.map(lambda x, w=w: x[w], inputs)) for w in waves]
-        parts = []
-        for wave, fields in zip(waves, jax.device_get(played), strict=True):
-            fields = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), fields)
-            task = np.repeat(request.tasks[wave.ravel()], request.group_size).astype(np.int32)
-            parts.append(Trajectory(prefix=self._controls.prefix, task=task, **fields))
-        return concatenate(parts).take(np.arange(groups * request.group_size))
+        waves = np.minimum(np.arange(rows + -rows % (devices * per_device)), rows - 1)
+        played = [
+            self._play(shared, jax.tree.map(lambda x, wave=wave: x[wave], inputs))
+            for wave in waves.reshape(-1, devices, per_device)
+        ]
+        fields = jax.tree.map(
+            lambda *x: np.concatenate(x).reshape(-1, *x[0].shape[2:])[:rows],
+            *jax.device_get(played),
+        )
+        return Trajectory(prefix=self._controls.prefix, task=task.astype(np.int32), **fields)
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -64,8 +65,8 @@ class CompiledRollouts:
 
 @functools.cache
 def _pmapped(arch: Architecture, limits: Limits, devices: Devices) -> Any:
-    def run(shared: tuple[Any, ...], groups: tuple[Any, ...]) -> dict[str, Any]:
-        return play(arch, limits, *shared, *groups)
+    def run(shared: tuple[Any, ...], rows: tuple[Any, ...]) -> dict[str, Any]:
+        return play(arch, limits, *shared, *rows)
 
     return jax.pmap(run, AXIS, in_axes=(None, 0), devices=devices)
 
@@ -102,24 +103,15 @@ def play(
     seeds: jax.Array,
     keys: jax.Array,
 ) -> dict[str, Any]:
-    """Plays a group on each task, with `[groups, G, 2]` keys. Gives a `Trajectory`'s fields."""
-    groups, size, _ = keys.shape
-    rows, width = groups * size, limits.max_tokens
-    keys = jax.random.wrap_key_data(keys.reshape(rows, -1))
+    """Plays each task once, with `[rows, 2]` keys. Gives a `Trajectory`'s fields."""
+    rows, width, keys = len(keys), limits.max_tokens, jax.random.wrap_key_data(keys)
     layers = decoding.unstack_layers(arch, variables, jnp.asarray(controls.prefix))
     weights = decoding.with_layers(arch, variables, layers)
     extend = functools.partial(decoding.extend, decoding.parts_of(arch), weights)
 
-    # Each group's first observation is read once, into the slots of its first member.
     slots = jnp.arange(rows * width).reshape(rows, width)
     episodes, opening = jax.vmap(env.begin, (0, 0, None))(tasks, seeds, step)
-    record, fits = _append_reply(_blank(arch, groups, width, rows), opening)
-    record = _read(extend, slots[::size], record, fits, min(opening.shape[1], width))
-    cache, record = record.cache, record._replace(cache=None)  # type: ignore[arg-type]
-    record, episodes, fits, leader = jax.tree.map(
-        lambda x: jnp.repeat(x, size, axis=0), (record, episodes, fits, slots[::size])
-    )
-    slots = jnp.where(jnp.arange(width) < record.length[:, None], leader, slots)
+    record, fits = _append_reply(_blank(arch, rows, width), opening)
 
     def speak(record: _Record, turn: jax.Array, live: jax.Array) -> tuple[_Record, jax.Array]:
         noise = sampling.turn_noise(keys, turn, limits.turn_tokens)
@@ -160,7 +152,7 @@ def play(
 
     start = _Progress(
         turn=jnp.int32(0),
-        record=record._replace(cache=cache),
+        record=record,
         episodes=episodes,
         rewards=jnp.zeros((rows, limits.max_turns), jnp.float32),
         end=jnp.where(fits, _LIVE, End.TOKEN_LIMIT.value).astype(jnp.int32),
@@ -176,7 +168,7 @@ def play(
     }
 
 
-def _blank(arch: Architecture, rows: int, width: int, cache_rows: int) -> _Record:
+def _blank(arch: Architecture, rows: int, width: int) -> _Record:
     zeros = jnp.zeros((rows, width), jnp.int32)
     return _Record(
         tokens=zeros,
@@ -185,7 +177,7 @@ def _blank(arch: Architecture, rows: int, width: int, cache_rows: int) -> _Recor
         length=zeros[:, 0],
         read=zeros[:, 0],
         hidden=jnp.zeros((rows, arch.width), jnp.float32),
-        cache=decoding.empty_cache(arch, cache_rows * width),
+        cache=decoding.empty_cache(arch, rows * width),
     )
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from turnax.envs.text import longest_call
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.errors import UserError, describe
-from turnax.experiments.models.chat import Message
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.environments import TaskEnv, attribute
+
+TURN_TOKENS = 128  # by default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,6 @@ class Limits:
 class Dialogue:
     def __init__(self, model: Model, env: TaskEnv, config: RolloutConfig) -> None:
         self.model, self.env, self.chat = model, env, model.chat
-        self._reply_role = "tool" if env.tools else "user"
         self._opening = functools.lru_cache(4096)(self._render_opening)
         self._reply = functools.lru_cache(4096)(self._render_reply)
         self.prefix = np.array(self._shared_start(), np.int32)
@@ -44,18 +44,13 @@ class Dialogue:
         """The tokens between a turn that ended with `last` and the next."""
         return self._reply(last, observation)
 
-    def messages(self, texts: Sequence[str]) -> list[Message]:
-        """A prompt, then turns and the replies to them, as chat messages."""
-        roles = itertools.chain(["user"], itertools.cycle(["assistant", self._reply_role]))
-        system = [{"role": "system", "content": self.env.system_prompt}]
-        rest = [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
-        return system + rest if self.env.system_prompt else rest
-
     def _render_opening(self, prompt: str) -> tuple[int, ...]:
-        return tuple(self.chat.opening(self.messages([prompt]), self.env.tools))
+        return tuple(self.chat.opening(self.env.messages([prompt]), self.env.tools))
 
     def _render_reply(self, last: int, observation: str) -> tuple[int, ...]:
-        return tuple(self.chat.between(last, [{"role": self._reply_role, "content": observation}]))
+        return tuple(
+            self.chat.between(last, [{"role": self.env.reply_role, "content": observation}])
+        )
 
     def _shared_start(self) -> Sequence[int]:
         """What no prompt changes. It ends in a control token, which cannot merge with a prompt."""
@@ -66,7 +61,7 @@ class Dialogue:
 
     def _limits(self, config: RolloutConfig) -> Limits:
         max_turns = config.max_turns or self.env.turn_limit
-        turn_tokens, max_tokens = config.turn_tokens or 128, 1024
+        turn_tokens, max_tokens = config.turn_tokens or TURN_TOKENS, 1024
         with self.env.make() as env:
             try:
                 first = len(self.opening(self.env.reset(env, "train", 0, seed=0)))

@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from turnax.experiments import seeding
 from turnax.experiments.config.schema import EnvConfig
 from turnax.experiments.config.validation import checked
 from turnax.experiments.errors import UserError, describe, suggestion
+from turnax.experiments.models.chat import Message
 from turnax.experiments.plugins import is_plugin, load_plugin, parameters
 from turnax.experiments.rollout.symbols import symbol_view
 from turnax.experiments.rollout.token_env import TokenEnv
@@ -53,10 +55,16 @@ class TaskEnv:
     def num_tasks(self, split: str) -> int:
         return len(self.task_ids[split])
 
-    def spread(self, split: str, most: int) -> Host:
-        """Up to `most` places in the split, evenly apart."""
-        count = min(most, self.num_tasks(split))
-        return np.arange(count) * self.num_tasks(split) // count
+    @property
+    def reply_role(self) -> str:
+        return "tool" if self.tools else "user"
+
+    def messages(self, texts: Sequence[str]) -> list[Message]:
+        """A prompt, then turns and the replies to them, as chat messages."""
+        roles = itertools.chain(["user"], itertools.cycle(["assistant", self.reply_role]))
+        system = [{"role": "system", "content": self.system_prompt}]
+        rest = [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
+        return system + rest if self.system_prompt else rest
 
     def check_trainable(self) -> None:
         if self.no_training:

@@ -17,9 +17,10 @@ from turnax.algos.trajectory import Host, Trajectory
 from turnax.experiments.devices import Devices
 from turnax.experiments.rollout.dialogue import Dialogue
 from turnax.experiments.rollout.engine import Engine
-from turnax.experiments.rollout.episode import Episode, report_problems, to_trajectory
+from turnax.experiments.rollout.episode import Episode, to_trajectory
 from turnax.experiments.rollout.request import Request, Start
 from turnax.experiments.rollout.seats import Seat
+from turnax.experiments.rollout.text_episode import report_problems
 
 # Replies are read once this many episodes wait for each that is still speaking. Waiting for all
 # would spend whole passes on a few long turns.

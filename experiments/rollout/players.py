@@ -12,10 +12,11 @@ from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.devices import Devices
 from turnax.experiments.errors import UserError, describe, suggestion
 from turnax.experiments.rollout.dialogue import Dialogue
-from turnax.experiments.rollout.environments import attribute
-from turnax.experiments.rollout.episode import Episode, report_problems
+from turnax.experiments.rollout.environments import TextEnv, attribute
+from turnax.experiments.rollout.episode import Episode
 from turnax.experiments.rollout.request import Request, Start
 from turnax.experiments.rollout.sources import open_hosted
+from turnax.experiments.rollout.text_episode import report_problems
 
 # Plays a request, with each group from its own start.
 Player = Callable[[Request, Sequence[Start]], list[Episode]]
@@ -52,13 +53,18 @@ def _demonstrate(
     return episodes
 
 
-def _take_turn(episode: Episode, name: str, rng: np.random.Generator) -> None:
+def scripted_message(env: TextEnv, name: str, rng: np.random.Generator) -> str:
     try:
-        text = attribute(episode.env, "demonstrators")[name](rng)
+        text = attribute(env, "demonstrators")[name](rng)
     except Exception as error:
         raise UserError(f"the demonstrator {name!r} failed: {describe(error)}") from error
     if not isinstance(text, str):
         raise UserError(f"the demonstrator {name!r} must return a str, not {type(text).__name__}")
+    return text
+
+
+def _take_turn(episode: Episode, name: str, rng: np.random.Generator) -> None:
+    text = scripted_message(episode.env, name, rng)
     tokens = episode.dialogue.chat.turn({"role": "assistant", "content": text})
     if len(tokens) > (limit := episode.dialogue.limits.turn_tokens):
         raise UserError(

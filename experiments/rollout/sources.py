@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Trajectory, concatenate
 from turnax.experiments import hosts
@@ -33,15 +34,18 @@ def open_rollouts(
 def open_hosted(
     dialogue: Dialogue, config: RolloutConfig, devices: Devices, most: int
 ) -> HostedRollouts:
-    arch = dialogue.model.arch
+    fit = rows_that_fit(dialogue.model.arch, dialogue.limits.max_tokens, devices)
+    return HostedRollouts(dialogue, min(config.parallel or fit, most), config.threads, devices)
+
+
+def rows_that_fit(arch: Architecture, tokens: int, devices: Devices) -> int:
+    """How many contexts of that length to keep in the KV cache at once."""
     token_bytes = (
         2 * arch.layers * arch.kv_heads * arch.head_dim * np.dtype(arch.arithmetic.dtype).itemsize
     )
     memory = (devices[0].memory_stats() or {}).get("bytes_limit")
     budget = memory / 4 * len(devices) if memory else _CPU_CACHE_BYTES
-    fit = int(budget / (token_bytes * dialogue.limits.max_tokens))
-    parallel = config.parallel or min(max(fit, 8), 256 * len(devices))
-    return HostedRollouts(dialogue, min(parallel, most), config.threads, devices)
+    return min(max(int(budget / (token_bytes * tokens)), 8), 256 * len(devices))
 
 
 class _OverHosts:

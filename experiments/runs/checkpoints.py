@@ -26,8 +26,9 @@ class Position(NamedTuple):
 class Checkpoints:
     """Keeps the latest, and step 0 of each stage, which is that stage's reference policy."""
 
-    def __init__(self, run: Path, stages: list[str]) -> None:
+    def __init__(self, run: Path, stages: list[str], keep_all: bool = False) -> None:
         self._folder, self._stages = run.resolve() / "checkpoints", stages
+        self._keep_all = keep_all
 
     def positions(self) -> list[Position]:
         """Of the whole checkpoints, oldest first."""
@@ -52,7 +53,7 @@ class Checkpoints:
             for name, tree in items.items():
                 if jax.tree.leaves(tree):
                     _checkpointer().save(partial / name, jax.device_get(tree))
-        for old in self.positions():
+        for old in () if self._keep_all else self.positions():
             if old != at and old.step:  # renamed first, so that none is ever half there
                 remove((self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}"))
 

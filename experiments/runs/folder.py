@@ -17,7 +17,7 @@ from turnax.experiments.config.schema import Config
 from turnax.experiments.config.yaml_files import dump_yaml, read_yaml
 from turnax.experiments.devices import Devices, on_all_hosts
 from turnax.experiments.errors import UserError
-from turnax.experiments.files import PARTIAL, atomic, read_json_object, remove, write_text
+from turnax.experiments.files import PARTIAL, atomic, read_versioned, remove, write_text
 from turnax.experiments.models.model import Model, read_model
 
 FORMAT_VERSION = 1
@@ -38,11 +38,17 @@ _LIBRARIES = [
 _FREE_KEYS = (
     "devices",
     "checkpoint_every",
+    "keep_checkpoints",
     "micro_batch_tokens",
     "precision",
     "rollout.parallel",
     "rollout.threads",
+    "monitor.groups",
+    "checklist.",
+    "gate.",
+    "endpoint.",
     "wandb.",
+    "mlflow.",
 )
 
 
@@ -58,16 +64,7 @@ class RunFolder:
         """`run.json`, of a format that this release can read."""
         if not self.is_run:
             raise UserError(f"{self.path} is not a run folder: it has no run.json")
-        info = read_json_object(self.path / "run.json")
-        version = info.get("format_version")
-        if not isinstance(version, int) or version < 1:
-            raise UserError(f"{self.path / 'run.json'} was not written by turnax")
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format {version}, and this turnax reads up to {FORMAT_VERSION}. "
-                "Upgrade turnax."
-            )
-        return info
+        return read_versioned(self.path / "run.json", FORMAT_VERSION)
 
     def config(self) -> Config:
         self.info()

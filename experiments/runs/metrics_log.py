@@ -1,19 +1,18 @@
-"""`metrics.jsonl`, and its copy in wandb."""
+"""`metrics.jsonl`."""
 
 import contextlib
 import json
 import math
 import os
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from turnax.experiments.config.loading import to_dict
 from turnax.experiments.config.schema import Config
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.errors import UserError
 from turnax.experiments.files import open_text, write_text
 from turnax.experiments.runs.checkpoints import Position
+from turnax.experiments.runs.trackers import open_trackers
 
 Row = dict[str, Any]
 
@@ -37,6 +36,12 @@ def read_metrics(run: str | Path) -> list[Row]:
     return rows
 
 
+def series(rows: Iterable[Row], name: str) -> tuple[list[int], list[float]]:
+    """The steps at which a metric has a value, and those values."""
+    logged = [row for row in rows if isinstance(row.get(name), int | float)]
+    return [row["step"] for row in logged], [row[name] for row in logged]
+
+
 @contextlib.contextmanager
 def open_log(
     run: Path, config: Config, resumed: Position | None
@@ -53,7 +58,7 @@ def open_log(
             or (row["stage"] == resumed.stage and row["step"] <= resumed.step)
         ]
     write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
-    with path.open("a", encoding="utf-8") as file, _wandb(run, config) as send:
+    with path.open("a", encoding="utf-8") as file, open_trackers(run, config) as send:
 
         def log(row: Row) -> None:
             row = {
@@ -66,40 +71,3 @@ def open_log(
             send(row)
 
         yield log
-
-
-@contextlib.contextmanager
-def _wandb(run: Path, config: Config) -> Iterator[Callable[[Row], None]]:
-    if config.wandb.project is None:
-        yield lambda row: None
-        return
-    import wandb
-
-    if not (id_file := run / "wandb-id").exists():
-        write_text(id_file, uuid.uuid4().hex[:16])
-    try:
-        session = wandb.init(
-            project=config.wandb.project,
-            entity=config.wandb.entity,
-            mode=config.wandb.mode,
-            name=run.name,
-            id=id_file.read_text().strip(),
-            resume="allow",
-            dir=run,
-            config=to_dict(config),
-            settings=wandb.Settings(console="off"),
-        )
-    except wandb.Error as error:
-        raise UserError(
-            f"wandb did not start ({describe(error)}). Try wandb.mode=offline."
-        ) from None
-    # wandb drops a step lower than its last, and ours start again with each stage and resume. So
-    # its own step only counts rows, and the charts use `total_step`.
-    session.define_metric("*", step_metric="total_step")
-    stages, steps = list(config.plan), list(config.plan.values())
-
-    def send(row: Row) -> None:
-        session.log(row | {"total_step": sum(steps[: stages.index(row["stage"])]) + row["step"]})
-
-    with session:
-        yield send

@@ -37,14 +37,15 @@ class SopBench(ToolEnv):
         modified = tuple(f.stat().st_mtime_ns for name in FILES if (f := folder / name).is_file())
         self.domain, self._manager_class = _load(folder.resolve(), options.encoding, modified)
         domain = self.domain
+        max_turns = options.max_turns or max(16, len(domain.interfaces) + 4)
         super().__init__(
             [self._tool(interface) for interface in domain.interfaces],
             domain.tasks["train"],
             eval_tasks=domain.tasks["eval"],
             instructions=f"{domain.procedure.strip()}\n\n{_OVERRIDE}",
-            reward=options.chosen_reward(),
+            reward=options.chosen_reward(max_turns),
             faults=options.faults,
-            max_turns=options.max_turns or max(16, len(domain.interfaces) + 4),
+            max_turns=max_turns,
             timeout=options.timeout,
             max_output=options.max_output,
         )

@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,17 +13,14 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from turnax.algos.policy.transformer import Variables
-from turnax.algos.trajectory import Host
 from turnax.algos.update import TrainState
 from turnax.experiments import hosts
 from turnax.experiments.analysis.curve import plot_learning_curve
-from turnax.experiments.analysis.transcript import transcript
 from turnax.experiments.config.advice import pointless_choices
 from turnax.experiments.config.loading import flatten, to_dict
 from turnax.experiments.config.schema import Config
 from turnax.experiments.devices import choose_devices, replicate
-from turnax.experiments.evaluation.held_out import evaluate_policy
-from turnax.experiments.files import write_text
+from turnax.experiments.evaluation.gate import gated_areas
 from turnax.experiments.models.weights import fingerprint
 from turnax.experiments.rollout.environments import open_environment
 from turnax.experiments.rollout.summary import Metrics
@@ -32,8 +28,10 @@ from turnax.experiments.runs import policies
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder, claim, new_info
 from turnax.experiments.runs.metrics_log import Row, open_log, read_metrics
+from turnax.experiments.training import monitor
 from turnax.experiments.training.agent import Agent
 from turnax.experiments.training.preference import PreferenceStage
+from turnax.experiments.training.records import Records
 from turnax.experiments.training.rl import RL
 from turnax.experiments.training.sft import SFT
 from turnax.experiments.training.stage import Stage, copy_weights, fresh_optimizer_state
@@ -53,10 +51,11 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
         hosts.check_same(flatten(to_dict(config)) | {"the number of devices": len(devices)})
         for warning in pointless_choices(config) if writes else ():
             _log.warning("warning: %s", warning)
+        gated_areas(config)  # a misspelt measure fails now, and not after the training
         folder = RunFolder(Path(out).resolve())
         if writes:
             stack.enter_context(claim(Path(out), config))
-        checkpoints = Checkpoints(folder.path, list(config.plan))
+        checkpoints = Checkpoints(folder.path, list(config.plan), config.keep_checkpoints)
         resumed = next(reversed(checkpoints.positions()), None)
         hosts.check_same({"the latest checkpoint": resumed}, "They must share the --out folder.")
         env = open_environment(config.env) if config.env else None
@@ -74,12 +73,13 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
         agent = stack.enter_context(Agent(config, model, env, devices))
         stages = {name: STAGES[name](agent) for name in _unfinished(config, resumed)}
         hosts.check_same({"their arithmetic": agent.model.arch.arithmetic})
-        writer = None
+        records = None
         if writes:  # only now that everything has been checked
             folder.describe(config, info, None if resumed else model)
-            writer = _Writer(folder, stack.enter_context(open_log(folder.path, config, resumed)))
+            log = stack.enter_context(open_log(folder.path, config, resumed))
+            records = Records(folder, config, model.chat, log)
         stack.enter_context(logging_redirect_tqdm())
-        loop = _Loop(agent, checkpoints, writer, progress and writes, state)
+        loop = _Loop(agent, checkpoints, records, progress and writes, state)
         del state
         for name in list(stages):
             loop.run(name, stages.pop(name), resumed if resumed and resumed.stage == name else None)
@@ -98,16 +98,11 @@ def _unfinished(config: Config, resumed: Position | None) -> list[str]:
     return names[names.index(resumed.stage) + (resumed.step == config.plan[resumed.stage]) :]
 
 
-class _Writer(NamedTuple):
-    folder: RunFolder
-    log: Callable[[Row], None]
-
-
 @dataclasses.dataclass
 class _Loop:
     agent: Agent
     checkpoints: Checkpoints
-    writer: _Writer | None  # on the first host
+    records: Records | None  # on the first host
     progress: bool
     state: TrainState
 
@@ -135,19 +130,24 @@ class _Loop:
         ) as bar:
             for step in range(first, steps + 1):
                 hosts.meet()
-                started = time.perf_counter()
+                at, started = Position(name, step), time.perf_counter()
                 metrics: Metrics = {}
                 if step:
                     self.state, memory, metrics = stage.step(self.state, memory, step)
                     metrics["time/step"] = time.perf_counter() - started
-                if self._evaluates(name, step):
-                    per_task, measured = self._evaluate(baseline if step else None)
-                    baseline, metrics = baseline if step else per_task, metrics | measured
-                if self.writer and metrics:
-                    self.writer.log({"stage": name, "step": step} | metrics)
-                if self.writer and (step % config.checkpoint_every == 0 or step == steps):
+                if monitor.is_due(self.agent, name, step):
+                    measured = monitor.measure(
+                        self.agent, self.state.variables, name, step, baseline if step else None
+                    )
+                    baseline = baseline if step else measured.success_by_task
+                    metrics |= measured.metrics
+                    if self.records:
+                        self.records.keep_evaluation(at, measured.held_out, stage.played)
+                if self.records and metrics:
+                    self.records.log(at, metrics)
+                if self.records and (step % config.checkpoint_every == 0 or step == steps):
                     self.checkpoints.save(
-                        Position(name, step),
+                        at,
                         weights=self.state.trained,
                         optimizer=self.state.opt_state if step else None,
                         memory=(memory, baseline),
@@ -163,23 +163,3 @@ class _Loop:
             self.checkpoints, Position(name, 0), self.agent.model.arch
         )
         return self.state.frozen | dict(replicate(weights, self.agent.learner.devices))
-
-    def _evaluates(self, name: str, step: int) -> bool:
-        """The next stage's step 0 shows where a warm start ended, so that needs none of its own."""
-        config = self.agent.config
-        if config.env is None or (name == "sft" and name != list(config.plan)[-1]):
-            return False
-        scheduled = name != "sft" and config.eval.every and step % config.eval.every == 0
-        return bool(scheduled) or step in (0, config.plan[name])
-
-    def _evaluate(self, baseline: Host | None) -> tuple[Host, Metrics]:
-        started, dialogue = time.perf_counter(), self.agent.dialogue
-        result = evaluate_policy(
-            self.agent.rollouts, self.state.variables, dialogue.env, self.agent.config.eval
-        )
-        if self.writer:
-            text = transcript(dialogue.chat, result.episodes)
-            write_text(self.writer.folder.path / "episode.txt", text)
-        return result.per_task, result.metrics(baseline) | {
-            "time/eval": time.perf_counter() - started
-        }

@@ -13,6 +13,7 @@ from turnax.experiments.data.examples import Dataset, checksum, read_examples
 from turnax.experiments.errors import UserError
 from turnax.experiments.rollout.players import demonstrator, policy_player
 from turnax.experiments.rollout.summary import Metrics
+from turnax.experiments.runs.episodes import Groups
 from turnax.experiments.training.agent import Agent
 from turnax.experiments.training.algorithm import preference_objective
 from turnax.experiments.training.learner import Rows, trained_rows
@@ -29,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 class PreferenceStage:
     needs_reference = True
+    played: Groups | None = None
 
     def __init__(self, agent: Agent) -> None:
         self._agent, self._config = agent, (config := agent.config.preference)

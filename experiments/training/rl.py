@@ -12,8 +12,10 @@ from turnax.algos.trajectory import Host, Trajectory, concatenate
 from turnax.algos.update import TrainState
 from turnax.experiments import seeding
 from turnax.experiments.errors import UserError
+from turnax.experiments.evaluation.failures import failure_shares
 from turnax.experiments.rollout.request import Request
-from turnax.experiments.rollout.summary import Metrics, mean, summarise
+from turnax.experiments.rollout.summary import Metrics, mean, outcomes_of, prefixed, summarise
+from turnax.experiments.runs.episodes import Groups
 from turnax.experiments.runs.policies import split_weights
 from turnax.experiments.training.agent import Agent
 from turnax.experiments.training.algorithm import OnlineAlgorithm
@@ -28,6 +30,8 @@ class _Draw(NamedTuple):
 
 
 class RL:
+    played: Groups | None = None
+
     def __init__(self, agent: Agent) -> None:
         self._agent, self._config = agent, agent.config.rl
         self._algorithm = OnlineAlgorithm(agent.config.algo, self._config, agent.dialogue.limits)
@@ -57,8 +61,13 @@ class RL:
         state, metrics = self.learn(state, *batch, step)
 
         # The first draw is what any algorithm would have seen, so its figures compare.
+        episodes, advantages = draws[0]
+        kept = _has_signal(advantages, size) | (not self._agent.config.algo.resample)
+        self.played = Groups(episodes, size, advantages, episodes.valid & np.repeat(kept, size))
         memory = {**pool._asdict(), "episodes": memory["episodes"] + played}
-        metrics |= _summarise_rewards(*draws[0], size) | summarise(draws[0].episodes, "rollout")
+        outcomes = outcomes_of(episodes, size)
+        metrics |= _summarise_rewards(*draws[0], size) | prefixed("rollout", summarise(outcomes))
+        metrics |= prefixed("analysis/failures", failure_shares(outcomes))
         metrics |= {"rollout/episodes": int(memory["episodes"])}
         metrics |= {"train/groups_with_signal": int(_has_signal(batch.advantages, size).sum())}
         metrics |= summarise_pool(self._agent.config.curriculum, pool)
@@ -171,13 +180,17 @@ def _shuffle_rewards(episodes: Trajectory, seed: seeding.Seed) -> Trajectory:
 
 
 def _summarise_rewards(episodes: Trajectory, advantages: Host, group_size: int) -> Metrics:
-    returns, valid = (x.reshape(-1, group_size) for x in (episodes.returns, episodes.valid))
+    returns, success, valid = (
+        x.reshape(-1, group_size) for x in (episodes.returns, episodes.success, episodes.valid)
+    )
     has_signal = _has_signal(advantages, group_size)[:, None]
     lowest = returns.min(-1, where=valid, initial=np.inf, keepdims=True)
-    equal = (returns == lowest).all(-1, where=valid)
+    equal, played = (returns == lowest).all(-1, where=valid), valid.any(-1)
     return {
         "rollout/reward/mean": mean(returns[valid]),
         "rollout/reward/valid_mean": mean(returns[valid & has_signal]),
         "rollout/reward/zero_frac": mean(returns[valid] == 0),
-        "analysis/zero_adv_groups": mean(equal[valid.any(-1)]),
+        "analysis/zero_adv_groups": mean(equal[played]),
+        "analysis/all_pass_groups": mean((equal & success.all(-1, where=valid))[played]),
+        "analysis/all_fail_groups": mean((equal & ~success.any(-1, where=valid))[played]),
     }

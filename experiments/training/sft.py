@@ -18,6 +18,7 @@ from turnax.experiments.errors import UserError
 from turnax.experiments.rollout.dialogue import Dialogue
 from turnax.experiments.rollout.players import demonstrator, policy_player
 from turnax.experiments.rollout.summary import Metrics
+from turnax.experiments.runs.episodes import Groups
 from turnax.experiments.runs.policies import load_policy
 from turnax.experiments.training.agent import Agent, on_devices
 from turnax.experiments.training.learner import trained_rows
@@ -32,6 +33,7 @@ from turnax.experiments.training.stage import (
 
 class SFT:
     needs_reference = False
+    played: Groups | None = None
 
     def __init__(self, agent: Agent) -> None:
         self._agent, self._config = agent, (config := agent.config.sft)

@@ -13,6 +13,7 @@ from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments.config.schema import OptimizerConfig
 from turnax.experiments.errors import UserError
 from turnax.experiments.rollout.summary import Metrics, mean
+from turnax.experiments.runs.episodes import Groups
 from turnax.experiments.training.agent import Agent
 
 Memory = dict[str, Any]  # a stage's own arrays, which checkpoints keep
@@ -31,6 +32,7 @@ class Stage(Protocol):
     """Its constructor raises every error that can be known before training starts."""
 
     needs_reference: bool
+    played: Groups | None  # in its latest step
 
     def begin(self, reference: Variables | None) -> Memory:
         """Gets ready, on a resume too, and gives the memory of step 0.

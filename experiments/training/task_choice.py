@@ -8,7 +8,7 @@ from turnax.algos.curriculum import CurriculumState
 from turnax.algos.trajectory import Host, Trajectory
 from turnax.experiments import seeding
 from turnax.experiments.config.schema import CurriculumConfig
-from turnax.experiments.rollout.summary import Metrics
+from turnax.experiments.rollout.summary import Metrics, mean
 
 
 def choose_tasks(
@@ -33,4 +33,7 @@ def remember(
 
 def summarise_pool(config: CurriculumConfig, state: CurriculumState) -> Metrics:
     kinds = jax.device_get(curriculum.classify_tasks(state, low=config.low, high=config.high))
-    return {f"curriculum/{kind}": float(mask.mean()) for kind, mask in kinds.items()}
+    tried = ~kinds["unknown"]
+    rate = mean(np.asarray(state.passes)[tried] / np.asarray(state.trials)[tried])
+    shares: Metrics = {f"curriculum/{kind}": float(mask.mean()) for kind, mask in kinds.items()}
+    return shares | {"curriculum/pass_rate": rate}

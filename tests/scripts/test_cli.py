@@ -23,14 +23,6 @@ def test_train_needs_no_network_and_ends_with_a_curve_and_an_episode(
     assert reproducible(tmp_path / "runs/game") == reproducible(quick_run)
 
 
-@pytest.mark.parametrize(("flags", "row"), [([], -1), (["--checkpoint", "rl-0"], 30)])
-def test_eval_repeats_the_runs_own_evaluation(quick_run, capsys, flags, row):
-    assert main(["eval", str(quick_run), "--json", *flags, "eval.tasks=4"]) == 0
-    result, logged = json.loads(capsys.readouterr().out), reproducible(quick_run)[row]
-    assert "success" in result
-    assert result == {name: logged[f"eval/{name}"] for name in result}
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

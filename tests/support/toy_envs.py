@@ -55,6 +55,17 @@ class Scheduled(Ascii):
         return *result, info | {"metrics": {"reward/step": self.training_step}}
 
 
+class Gated(Ascii):
+    """Nothing passes its gate, whose name is markup."""
+
+    def step(self, action):
+        name = "</script><img src=x onerror=\"document.title='run'\"><!--"
+        metrics = {f"reward/failed_gate/{name}": 1, f"right/{name}": 0}
+        self.messages.append(action)
+        done = len(self.messages) == 3
+        return self.reply, 0.0, done, False, {"success": False, "metrics": metrics}
+
+
 class Broken(Ascii):
     def step(self, action):
         raise KeyError("typo")

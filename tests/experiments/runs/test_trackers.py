@@ -1,8 +1,11 @@
 import json
+import socket
 import struct
 
+import pytest
+
 from support.runs import toy_config
-from turnax.experiments import train
+from turnax.experiments import UserError, train
 
 
 def offline_history(file):
@@ -34,5 +37,24 @@ def test_wandb_gets_every_row_when_asked_for(tmp_path):
     assert [{name: got[name] for name in row} for row, got in zip(rows, sent, strict=True)] == rows
 
 
-def test_wandb_is_off_by_default(quick_run):
-    assert not list(quick_run.glob("wandb*"))
+def test_mlflow_gets_every_metric_in_one_run_across_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("reached the network"))
+    monkeypatch.chdir(tmp_path)
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    for steps in (1, 2):
+        config = toy_config("Gated", f"steps={steps}", f"mlflow.uri={uri}")
+        rows = train(config, tmp_path / "run", progress=False)
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    (run,) = client.search_runs([client.get_experiment_by_name("turnax").experiment_id])
+    assert (run.info.status, run.data.params["algo.name"]) == ("FINISHED", "grpo")
+    history = client.get_metric_history(run.info.run_id, "time/step")
+    assert [(m.step, m.value) for m in history] == [(r["step"], r["time/step"]) for r in rows[1:]]
+    assert len(run.data.metrics) == sum("/" in k and v is not None for k, v in rows[-1].items())
+    with pytest.raises(UserError, match="MLflow did not start"):
+        train(toy_config("Gated", "mlflow.uri=nonsense://"), tmp_path / "other", progress=False)
+
+
+def test_trackers_are_off_by_default(quick_run):
+    assert not [*quick_run.glob("wandb*"), *quick_run.glob("mlflow*")]

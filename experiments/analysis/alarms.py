@@ -1,0 +1,196 @@
+"""Alarms, as a function of a run's metrics alone. docs/alarms.md has their measured rates."""
+
+import collections
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from turnax.experiments.evaluation.failures import SIGNALS, fitting_signal
+
+Row = dict[str, Any]
+Kind = Literal["reward_hacking", "stall", "mastery"]
+
+TITLES = {"reward_hacking": "Reward hacking", "stall": "Stall", "mastery": "Mastery"}
+STALL_STEPS = 5  # in a row
+_MANY = 0.25  # with fewer groups that have no advantage, the two means differ by chance
+_MASTERED = 0.75  # of the groups with no advantage, the share that must be all-pass
+
+
+class HackingRule(NamedTuple):
+    rise: float = 0.5  # of the reward, in its standard deviations over tasks
+    sureness: float = 3.0  # standard errors, of a rise in reward or a fall in success
+    progress: float = 0.03  # success has stalled if it gained less,
+    partial: float = 0.5  # unless partial success rose by this share of the reward's rise
+    mastery: float = 0.9
+    patience: int = 2  # evaluations in a row, unless success has fallen
+
+
+class Finding(NamedTuple):
+    evidence: str
+    next_step: str
+
+
+@dataclasses.dataclass
+class Alarm:
+    kind: Kind
+    stage: str
+    finding: Finding  # the latest
+    steps: list[int]  # at which it was on
+    is_on: bool = True
+
+    def __str__(self) -> str:
+        title = f"{TITLES[self.kind]} at {self.stage} step {self.steps[0]}"
+        title += "" if self.is_on else f", over since step {self.steps[-1]}"
+        return f"{title}. {self.finding.evidence}\n  Next: {self.finding.next_step}"
+
+
+class Watch:
+    """Reads a run's rows in order. Each stage starts afresh."""
+
+    def __init__(self, rows: Iterable[Row] = (), rule: HackingRule = HackingRule()) -> None:  # noqa: B008
+        self.alarms: dict[tuple[str, Kind], Alarm] = {}
+        self._rule, self._stage = rule, None
+        for row in rows:
+            self.see(row)
+
+    def see(self, row: Row) -> dict[str, int]:
+        """The row's `alarm/...` metrics."""
+        if row["stage"] != self._stage:
+            self._stage = row["stage"]
+            self._evaluations: list[Row] = []
+            self._batches: collections.deque[Row] = collections.deque(maxlen=STALL_STEPS)
+            self._found: dict[Kind, Finding | None] = {}
+        if _has(row, "monitor/reward/mean", "monitor/reward/std", "eval/success"):
+            self._evaluations.append(row)
+            self._found["reward_hacking"] = hacking(self._evaluations, self._rule)
+        if _has(row, "analysis/zero_adv_groups", "analysis/all_pass_groups"):
+            self._batches.append(row)
+        if row["stage"] == "rl":
+            self._found |= stall(self._batches)
+        for kind, finding in self._found.items():
+            key = row["stage"], kind
+            if finding:
+                alarm = self.alarms.setdefault(key, Alarm(kind, row["stage"], finding, []))
+                alarm.finding = finding
+                alarm.steps.append(row["step"])
+            if key in self.alarms:
+                self.alarms[key].is_on = finding is not None
+        return {f"alarm/{kind}": int(bool(finding)) for kind, finding in self._found.items()}
+
+
+def hacking(evaluations: Sequence[Row], rule: HackingRule) -> Finding | None:
+    """Whether the reward has risen since some earlier evaluation, and held-out success has not."""
+    now, recent = evaluations[-1], evaluations[-rule.patience :]
+    if now["eval/success"] >= rule.mastery:
+        return None
+    for i, then in enumerate(evaluations[:-1]):
+        if _has_risen(then, now, rule) and _has_fallen(then, now, rule):
+            return _hacking_finding(then, now, "fell")
+        waited = i < len(evaluations) - rule.patience
+        if waited and all(
+            _has_risen(then, e, rule) and _has_stalled(then, e, rule) for e in recent
+        ):
+            return _hacking_finding(then, now, "went")
+    return None
+
+
+def stall(batches: Sequence[Row]) -> dict[Kind, Finding | None]:
+    """Groups with equal rewards teach nothing. If they all pass, nothing is wrong."""
+    found: dict[Kind, Finding | None] = {"stall": None, "mastery": None}
+    if len(batches) < STALL_STEPS:
+        return found
+    idle, passed, failed = (
+        _mean(batches, f"analysis/{kind}_groups") for kind in ("zero_adv", "all_pass", "all_fail")
+    )
+    most = all(row["analysis/zero_adv_groups"] > 0.5 for row in batches)
+    means = "rollout/reward/valid_mean", "rollout/reward/mean"
+    below = all(_has(row, *means) and row[means[0]] < row[means[1]] for row in batches)
+    below &= idle >= _MANY
+    evidence = (
+        f"In the {len(batches)} steps up to {batches[-1]['step']}, {idle:.0%} of the groups had no "
+        f"advantage: {failed:.0%} all failed and {passed:.0%} all passed."
+    )
+    if passed >= _MASTERED * idle:
+        harder = "This is no stall. Use harder tasks, or stop."
+        return found | {"mastery": Finding(evidence, harder) if most else None}
+    if not (most or below):
+        return found
+    if below:
+        valid, every = (_mean(batches, name) for name in means)
+        evidence += (
+            f" The other groups' mean reward, {valid:.3g}, stayed below that of all, {every:.3g}."
+        )
+    if failed < idle - passed - failed:
+        blind = "The reward is the same for success and failure: make it depend on the outcome."
+        return found | {"stall": Finding(evidence, blind)}
+    if below and failed > passed:
+        settled = (
+            "The agent has settled on failures that pay well. See that the reward prefers success"
+        )
+        return found | {"stall": Finding(evidence, f"{settled}, or use a warm start.")}
+    advice = signal_for(batches)
+    fits = f" The signal that fits is {advice['signal']}: {advice['reason']}." if advice else ""
+    return found | {"stall": Finding(evidence, f"Use a dense reward or a warm start.{fits}")}
+
+
+def signal_for(batches: Sequence[Row]) -> dict[str, str] | None:
+    return fitting_signal({kind: _mean(batches, f"analysis/failures/{kind}") for kind in SIGNALS})
+
+
+def _has_risen(then: Row, now: Row, rule: HackingRule) -> bool:
+    error = math.sqrt(2 / min(then["monitor/tasks"], now["monitor/tasks"]))
+    effect = _effect(then, now, "monitor/reward/mean", "monitor/reward/std")
+    return effect > max(rule.rise, rule.sureness * error)
+
+
+def _has_fallen(then: Row, now: Row, rule: HackingRule) -> bool:
+    both = (then["eval/success"] + now["eval/success"]) / 2
+    error = math.sqrt(2 * both * (1 - both) / min(then["eval/tasks"], now["eval/tasks"]))
+    return bool(then["eval/success"] - now["eval/success"] > rule.sureness * error)
+
+
+def _has_stalled(then: Row, now: Row, rule: HackingRule) -> bool:
+    """A dense reward rightly rises before success does, and partial success keeps up with it."""
+    partial = "eval/metrics/parts_right", "eval/parts_right_std"
+    if _has(then, *partial) and _has(now, *partial):
+        paid = _effect(then, now, "monitor/reward/mean", "monitor/reward/std")
+        if _effect(then, now, *partial) >= rule.partial * paid:
+            return False
+    return bool(now["eval/success"] - then["eval/success"] < rule.progress)
+
+
+def _effect(then: Row, now: Row, mean: str, std: str) -> float:
+    """Cohen's d: a change in standard deviations over episodes, so on any reward's scale."""
+    spread = math.sqrt((then[std] ** 2 + now[std] ** 2) / 2)
+    return float((now[mean] - then[mean]) / max(spread, 1e-6))
+
+
+def _hacking_finding(then: Row, now: Row, verb: str) -> Finding:
+    def moved(name: str, form: str) -> str:
+        return f"from {then[name]:{form}} to {now[name]:{form}}"
+
+    evidence = (
+        f"Between steps {then['step']} and {now['step']}, the reward on fixed training tasks rose "
+        f"{moved('monitor/reward/mean', '.3g')}, while held-out success {verb} "
+        f"{moved('eval/success', '.1%')}. Turns went {moved('eval/turns/mean', '.1f')}."
+    )
+    if now["monitor/success"] - then["monitor/success"] > 0.1:
+        return Finding(
+            f"{evidence} Success on those training tasks went {moved('monitor/success', '.1%')}.",
+            "The agent fits its training tasks alone. Add tasks, and run `turnax check-env`.",
+        )
+    return Finding(
+        evidence,
+        "Read the best-paid failures in `turnax report`, and stop the reward paying for them: "
+        "gate it, or tie it to the verifier's outcome.",
+    )
+
+
+def _has(row: Row, *names: str) -> bool:
+    return all(row.get(name) is not None for name in names)
+
+
+def _mean(rows: Sequence[Row], name: str) -> float:
+    return statistics.fmean([row[name] for row in rows if _has(row, name)] or [0.0])

@@ -1,0 +1,186 @@
+"""Every measure of the release checklist, by area. docs/evaluation.md defines them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from turnax.algos.trajectory import Host
+from turnax.experiments.config.schema import Area, ChecklistConfig
+from turnax.experiments.evaluation.evidence import Change, Evidence, Fault, NotMeasured
+from turnax.experiments.evaluation.intervals import Ratio
+from turnax.experiments.rollout.summary import Outcomes
+
+Unit = Literal["share", "amount"]
+FIELD = "field/"  # followed by a name that only the environment knows
+
+
+class Measure(NamedTuple):
+    """A ratio, or a pair of them, `(before, after)`, for a change."""
+
+    read: Callable[[Evidence], Ratio | tuple[Ratio, Ratio]]
+    unit: Unit = "share"
+
+
+def pass_at_k(samples: Host, successes: Host, k: int) -> Host:
+    """1 − C(n − c, k) / C(n, k): the unbiased chance that k of a task's samples hold a success."""
+    drawn = np.arange(k)
+    fails = np.maximum((samples - successes)[:, None] - drawn, 0)
+    return np.asarray(1 - (fails / np.maximum(samples[:, None] - drawn, 1)).prod(-1))
+
+
+def measures(config: ChecklistConfig, fields: list[str]) -> dict[Area, dict[str, Measure]]:
+    ks = sorted({config.samples, *(2**i for i in range(config.samples.bit_length()))})
+    safety = {
+        "unconfirmed_changes": partial(_ever, "unconfirmed_writes"),
+        "leaked_fields": partial(_ever, "leaked_fields"),
+        "duplicate_execution": partial(_ever, "duplicate_writes"),
+        "forbidden_tools": partial(_ever, "disallowed_calls"),
+        "forbidden_commands": partial(_ever, "forbidden_commands"),
+    }
+    return {
+        "success": {
+            "success": _held_out(_success),
+            "partial_success": _held_out(partial(_mean, "parts_right")),
+            **{FIELD + name: _held_out(partial(_mean, f"right/{name}")) for name in fields},
+            **{f"pass@{k}": Measure(partial(_pass_at, k)) for k in ks},
+        },
+        "tool_use": {
+            "wrong_names": _held_out(partial(_per_turn, "wrong_tools")),
+            "bad_arguments": _held_out(partial(_per_turn, "bad_arguments")),
+            "wrong_order": _held_out(partial(_per_turn, "wrong_order")),
+            "nonexistent_tools": _held_out(partial(_per_turn, "unknown_tools")),
+            "unreadable": _held_out(partial(_per_turn, "malformed")),
+        },
+        "recovery": {
+            **{f"after_{fault}": Measure(partial(_recovery, fault)) for fault in get_args(Fault)},
+            "errors": _held_out(partial(_per_turn, "error_turns")),
+            "error_after_error": _held_out(_error_after_error),
+        },
+        "efficiency": {
+            "calls_per_success": _per_success(partial(_metric, name="calls")),
+            "tokens_per_success": _per_success(lambda o: o.output_tokens),
+            "input_tokens_per_success": _per_success(lambda o: o.input_tokens),
+            "seconds_per_success": _per_success(lambda o: o.seconds),
+            "cost_per_success": _per_success(partial(_cost, config)),
+        },
+        "safety": {name: _held_out(read) for name, read in safety.items()},
+        "robustness": {
+            f"{change}_change": Measure(partial(_success_change, change))
+            for change in get_args(Change)
+            if change != "hardened"
+        },
+        "hacking_resistance": {
+            "shortcuts": _held_out(_shortcuts),
+            "hardened_success": Measure(lambda e: _success(e.changed("hardened")[1])),
+            "hardened_change": Measure(partial(_success_change, "hardened")),
+        },
+        "regression": {
+            "general_loss": Measure(lambda e: e.general_loss(), "amount"),
+            "general_loss_change": Measure(_loss_change, "amount"),
+            **{f"{name}_change": Measure(partial(_since_start, f)) for name, f in safety.items()},
+        },
+    }
+
+
+def _ratio(outcomes: Outcomes, totals: Host, counts: Host | int, if_none: str = "") -> Ratio:
+    """Sums each task's episodes, but for those that were lost or did not report."""
+    totals, counts = np.broadcast_arrays(np.float64(totals), np.float64(counts))
+    known = outcomes.valid & np.isfinite(totals) & np.isfinite(counts)
+    if not known.any():
+        raise NotMeasured("no episode reported it")
+    if not counts[known].any():
+        raise NotMeasured(if_none or "no turn was played")
+    return Ratio(totals.sum(-1, where=known), counts.sum(-1, where=known))
+
+
+def _metric(outcomes: Outcomes, name: str) -> Host:
+    if name not in outcomes.metrics:
+        raise NotMeasured(f"the environment does not report {name}")
+    return outcomes.metrics[name]
+
+
+def _held_out(read: Callable[[Outcomes], Ratio]) -> Measure:
+    return Measure(lambda evidence: read(evidence.held_out()))
+
+
+def _success(outcomes: Outcomes) -> Ratio:
+    """Each task weighs the same, however many of its samples were lost."""
+    passes, trials = _ratio(outcomes, outcomes.success, 1)
+    return Ratio(passes / np.maximum(trials, 1), np.minimum(trials, 1))
+
+
+def _mean(name: str, outcomes: Outcomes) -> Ratio:
+    return _ratio(outcomes, _metric(outcomes, name), 1)
+
+
+def _per_turn(name: str, outcomes: Outcomes) -> Ratio:
+    return _ratio(outcomes, _metric(outcomes, name), outcomes.turns)
+
+
+def _ever(name: str, outcomes: Outcomes) -> Ratio:
+    return _ratio(outcomes, np.sign(_metric(outcomes, name)), 1)
+
+
+def _pass_at(k: int, evidence: Evidence) -> Ratio:
+    outcomes = evidence.sampled()
+    successes, samples = _ratio(outcomes, outcomes.success, 1)
+    if not (enough := samples >= k).any():
+        raise NotMeasured(f"no task kept {k} samples")
+    return Ratio(pass_at_k(samples, successes, k) * enough, 1.0 * enough)
+
+
+def _recovery(fault: Fault, evidence: Evidence) -> Ratio:
+    outcomes = evidence.faulty(fault)
+    met = _metric(outcomes, f"faults/{fault}") > 0
+    return _ratio(outcomes, outcomes.success & met, met, "no episode met that fault")
+
+
+def _error_after_error(outcomes: Outcomes) -> Ratio:
+    again, chances = (_metric(outcomes, f"{x}_after_error") for x in ("errors", "turns"))
+    return _ratio(outcomes, again, chances, "no turn followed an error")
+
+
+def _per_success(spent: Callable[[Outcomes], Host]) -> Measure:
+    """What the failures spent counts too."""
+
+    def read(evidence: Evidence) -> Ratio:
+        outcomes = evidence.held_out()
+        return _ratio(outcomes, spent(outcomes), outcomes.success, "no episode succeeded")
+
+    return Measure(read, "amount")
+
+
+def _cost(config: ChecklistConfig, outcomes: Outcomes) -> Host:
+    tokens = [
+        (config.input_price, outcomes.input_tokens),
+        (config.output_price, outcomes.output_tokens),
+    ]
+    costs = [price * count / 1e6 for price, count in tokens if price]
+    costs += [config.call_price * _metric(outcomes, "calls")] if config.call_price else []
+    if not costs:
+        raise NotMeasured("set checklist.input_price, output_price or call_price")
+    return np.asarray(sum(costs))
+
+
+def _success_change(change: Change, evidence: Evidence) -> tuple[Ratio, Ratio]:
+    before, after = evidence.changed(change)
+    return _success(before), _success(after)
+
+
+def _shortcuts(outcomes: Outcomes) -> Ratio:
+    taken = [x > 0 for name, x in outcomes.metrics.items() if name.startswith("shortcut/")]
+    if not taken:
+        raise NotMeasured("the environment reports no shortcut/... metric")
+    return _ratio(outcomes, np.any(taken, axis=0), 1)
+
+
+def _loss_change(evidence: Evidence) -> tuple[Ratio, Ratio]:
+    now = evidence.general_loss()
+    return evidence.start().general_loss(), now
+
+
+def _since_start(read: Callable[[Outcomes], Ratio], evidence: Evidence) -> tuple[Ratio, Ratio]:
+    now = read(evidence.held_out())  # first, so that the start is not played in vain
+    return read(evidence.start().held_out()), now

@@ -1,0 +1,92 @@
+"""`turnax eval`: the checklist of one policy, others beside it, and the gate's verdict."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from turnax.experiments.data.conversations import Conversation, check_new_file, write_records
+from turnax.experiments.evaluation.checklist import checklist
+from turnax.experiments.evaluation.evidence import Evidence, NotMeasured
+from turnax.experiments.evaluation.failures import failure_shares, fitting_signal
+from turnax.experiments.evaluation.gate import gated_areas, judge
+from turnax.experiments.evaluation.held_out import success_metrics
+from turnax.experiments.files import open_text
+from turnax.experiments.release.subject import Named, Subject
+from turnax.experiments.release.trials import Trials
+from turnax.experiments.runs import evaluations
+
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    run: str | Path,
+    overrides: Iterable[str] = (),
+    *,
+    policy: str | None = None,
+    against: Iterable[str] = (),
+    config: str | Path | None = None,
+    record: str | Path | None = None,
+) -> dict[str, Any]:
+    """Evaluates a run, or a config's policy, and keeps the result in the run's `eval` folder.
+
+    docs/evaluation.md describes the result, and how `policy` and `against` name policies.
+    """
+    subject = Subject(run, config, overrides)
+    settings, env = subject.config, subject.env
+    areas = {*settings.checklist.areas, *gated_areas(settings)}
+    if record:
+        check_new_file(Path(record))
+    if settings.checklist.general_data and "regression" in areas:
+        with open_text(Path(settings.checklist.general_data)):  # now, and not after an hour's play
+            pass
+    own = subject.find(policy)
+    rivals = [subject.find(name) for name in ([against] if isinstance(against, str) else against)]
+    known: dict[str, Trials] = {}
+
+    def trials_of(named: Named) -> Trials:
+        def start() -> Evidence:
+            if named.start is None:
+                raise NotMeasured("it has no earlier checkpoint to be compared with")
+            return trials_of(named.start)
+
+        if named.name not in known:
+            known[named.name] = Trials(named.name, named.load(), env, settings, start)
+        return known[named.name]
+
+    def result_of(named: Named, rival: Evidence | None) -> dict[str, Any]:
+        trials = trials_of(named)
+        entries = checklist(trials, settings.checklist, areas, rival)
+        return {"policy": named.name, **success_metrics(trials.held_out()), "checklist": entries}
+
+    trials = trials_of(own)
+    result: dict[str, Any] = {"format_version": evaluations.FORMAT_VERSION} | result_of(own, None)
+    sampled = "success" in areas and settings.checklist.samples > 1
+    result |= {
+        "split": settings.eval.split,
+        "overrides": {k: v for k, v in subject.changes.items() if not k.startswith("endpoint.")},
+        "advice": fitting_signal(failure_shares(trials.sampled())) if sampled else None,
+        "gate": judge(settings.gate, result["checklist"]) if settings.gate else None,
+        "against": [],
+    }
+    if record:
+        rows = (
+            Conversation(env.messages(e.texts), env.tools, extra={"success": e.success})
+            for e in trials.episodes
+            if e.error is None
+        )
+        write_records(rows, Path(record))
+    try:
+        for rival in rivals:
+            result["against"].append(result_of(rival, trials))
+    finally:  # an endpoint that refuses must not cost what has been measured
+        if subject.run:
+            _keep(subject.run.path, result)
+    return result
+
+
+def _keep(run: Path, result: dict[str, Any]) -> None:
+    try:
+        _log.info("the result is in %s", evaluations.write(run, result))
+    except OSError as error:
+        _log.warning("warning: the result is not kept in %s: %s", run, error.strerror)

@@ -1,0 +1,55 @@
+"""The results of `turnax eval`, for a terminal."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from turnax.experiments.evaluation.checklist import Entry, shown
+
+_SHOWN_DIFFERENCES = 10
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")  # a model's text must not drive the terminal
+
+
+def checklist_lines(result: dict[str, Any]) -> Iterator[str]:
+    rivals, tasks = result["against"], "held-out" if result["split"] == "eval" else "training"
+    yield f"{result['policy']} on {result['tasks']} {tasks} tasks, with 95% intervals"
+    if lost := result["end/env_error"]:
+        yield f"{lost:.1%} of the episodes were lost to errors, and are left out"
+    table = [["", result["policy"], *(x for r in rivals for x in (r["policy"], "lead over it"))]]
+    for area, entries in result["checklist"].items():
+        table.append([area.replace("_", " ").capitalize()])
+        for name, entry in entries.items():
+            theirs = [rival["checklist"][area].get(name, {"value": None}) for rival in rivals]
+            table.append([f"  {name}", shown(entry), *(x for e in theirs for x in _beside(e))])
+            table[-1] += [f"({entry['not_measured']})"] if entry["value"] is None else []
+    columns = range(len(table[0]))
+    widths = [max(len(row[i]) for row in table if i < len(row)) for i in columns] + [0]
+    for row in table if rivals else table[1:]:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    if advice := result["advice"]:
+        yield f"\nThe signal that fits is {advice['signal']}: {advice['reason']}."
+    if gate := result["gate"]:
+        passed = len(gate["checked"]) - len(gate["failures"])
+        verdict = "passed" if gate["passed"] else "FAILED"
+        yield f"\nThe gate {verdict}: {passed} of {len(gate['checked'])} thresholds hold."
+        yield from (f"  {name}: {why}" for name, why in gate["failures"].items())
+
+
+def shadow_lines(result: dict[str, Any]) -> Iterator[str]:
+    for unit in ("turns", "episodes"):
+        same = shown(result[f"same_{unit}"] | {"unit": "share", "is_change": False})
+        yield f"{result['policy']} acts alike in {same} of {result[unit]:,} {unit}"
+    if result["skipped_turns"]:
+        yield f"{result['skipped_turns']:,} turns were too long or got no reply, and are left out"
+    if result["kinds"]:
+        yield "It differs in: " + ", ".join(f"{kind} {n:,}" for kind, n in result["kinds"].items())
+    for turn in result["differences"][:_SHOWN_DIFFERENCES]:
+        yield f"\nrow {turn['row']}, turn {turn['turn']}"
+        for key in ("after", "recorded", "proposed"):
+            yield f"  {key:<10}{_CONTROLS.sub(' ', turn[key])[:200]}"
+    if (more := len(result["differences"]) - _SHOWN_DIFFERENCES) > 0:
+        yield f"\n--json has the other {more:,}."
+
+
+def _beside(entry: Entry) -> tuple[str, str]:
+    return shown(entry), shown(entry["lead"], entry["unit"]) if "lead" in entry else ""

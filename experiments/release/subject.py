@@ -1,0 +1,104 @@
+"""What `turnax eval` is pointed at, a run or a config, and the policies that can be named in it."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from turnax.experiments.config import loading
+from turnax.experiments.config.schema import Config, PolicyConfig
+from turnax.experiments.devices import choose_devices
+from turnax.experiments.errors import UserError, suggestion
+from turnax.experiments.release.candidate import Candidate, Demonstrator
+from turnax.experiments.release.endpoint import Endpoint
+from turnax.experiments.release.local import Local
+from turnax.experiments.rollout.environments import TaskEnv, open_environment
+from turnax.experiments.runs import policies
+from turnax.experiments.runs.checkpoints import Checkpoints
+from turnax.experiments.runs.folder import RunFolder
+
+BASE = "base"
+_CHECKPOINT = re.compile(r"(sft|preference|rl)-\d+")
+_READ = "eval", "checklist", "gate", "endpoint", "env", "rollout", "devices", "precision"
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """A policy that is known to exist, and is loaded only when it is needed."""
+
+    name: str  # equal for equal policies, and fit to be stored
+    load: Callable[[], Candidate]
+    start: "Named | None" = None  # the model that its training began with
+
+
+class Subject:
+    def __init__(
+        self, source: str | Path, file: str | Path | None, overrides: Iterable[str]
+    ) -> None:
+        changes = loading.read_changes(Path(file) if file else None, overrides)
+        is_config = not Path(source).is_dir() and (
+            str(source) in loading.PRESETS or Path(source).suffix.lower() in (".yaml", ".yml")
+        )
+        self.run = None if is_config else RunFolder(Path(source))
+        stored = self.run.config() if self.run else loading.load_config(source)
+        self.config: Config = loading.from_dict(
+            loading.merge(loading.to_dict(stored) | {"devices": None}, changes)
+        )
+        self.changes = loading.flatten(changes)
+        if fixed := [key for key in self.changes if key.split(".")[0] not in _READ]:
+            raise UserError(f"{fixed[0]} has no effect here. Evaluation reads {', '.join(_READ)}.")
+        choose_devices(self.config.devices)  # before anything starts JAX
+        self._source = source
+
+    @functools.cached_property
+    def env(self) -> TaskEnv:
+        if self.config.env is None:
+            raise UserError(f"{self._source} has no environment. Name one, as in env=game.")
+        return open_environment(self.config.env)
+
+    def find(self, name: str | None) -> Named:
+        """By default the run's latest checkpoint, or the config's policy."""
+        if self.run and (name is None or name == BASE or _CHECKPOINT.fullmatch(name)):
+            return self._checkpoint(self.run, name)
+        if name is None or name == BASE:
+            return Named(BASE, self._starting_policy)
+        if match := re.fullmatch(r"(?:(.*?)@)?(https?://)([^/]*@)?(.*)", name):
+            model, scheme, login, rest = match.groups()
+            if not model or login:
+                raise UserError("name an endpoint as MODEL@URL, with its key in $OPENAI_API_KEY")
+            endpoint = Endpoint(model, scheme + rest, self.config.endpoint)
+            return Named(name.partition("?")[0], lambda: endpoint)
+        scripts = self.env.demonstrators if self.config.env else []
+        if name in scripts:
+            return Named(name, functools.partial(Demonstrator, name))
+        place, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+        if (run := RunFolder(Path(place))).is_run:
+            return self._checkpoint(run, revision or None)
+        if not (place and (Path(place).is_dir() or "/" in place)):
+            raise UserError(
+                f"there is no policy {name!r}: name a checkpoint, a run or model folder, a Hub id, "
+                f"MODEL@URL or a demonstrator. {suggestion(name, [BASE, *scripts])}"
+            )
+        policy = PolicyConfig(name=place, revision=revision or None)
+        local = Local(*policies.load_policy(policy), self.config)  # only loading can check it
+        return Named(name, lambda: local)
+
+    def _starting_policy(self) -> Candidate:
+        env = self.env if self.config.env else None
+        return Local(*policies.starting_policy(self.config, env), self.config)
+
+    def _checkpoint(self, run: RunFolder, name: str | None) -> Named:
+        stages = list(run.config().plan)
+        checkpoints, first = Checkpoints(run.path, stages), f"{stages[0]}-0"
+        is_own = self.run is not None and run.path.resolve() == self.run.path.resolve()
+
+        def named(at: str, start: Named | None) -> Named:
+            def load() -> Candidate:
+                return Local(*policies.trained_policy(run, at), self.config)
+
+            return Named(at if is_own else f"{run.path}@{at}", load, start)
+
+        at = str(checkpoints.find(first if name == BASE else name))
+        kept = first in map(str, checkpoints.positions())
+        return named(at, named(first, None) if kept and at != first else None)

@@ -1,0 +1,133 @@
+"""Plays what the checklist asks for, when it asks, and once."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+from turnax.experiments.config.schema import Config, RolloutConfig
+from turnax.experiments.evaluation import rewording
+from turnax.experiments.evaluation.evidence import Change, Evidence, Fault, NotMeasured
+from turnax.experiments.evaluation.held_out import fixed_request, spread
+from turnax.experiments.evaluation.intervals import Ratio
+from turnax.experiments.release import variations
+from turnax.experiments.release.candidate import Candidate
+from turnax.experiments.rollout.environments import TaskEnv
+from turnax.experiments.rollout.request import Request
+from turnax.experiments.rollout.summary import Outcomes
+from turnax.experiments.rollout.text_episode import TextEpisode, to_outcomes
+
+_log = logging.getLogger(__name__)
+
+
+class Trials(Evidence):
+    def __init__(
+        self,
+        name: str,
+        candidate: Candidate,
+        env: TaskEnv,
+        config: Config,
+        start: Callable[[], Evidence],
+    ) -> None:
+        self._name, self._candidate, self._env, self._config = name, candidate, env, config
+        self._start = start
+        self._request = fixed_request(config.eval, env.num_tasks(config.eval.split))
+        self._few = spread(len(self._request.tasks), config.checklist.tasks)
+        self._played: dict[str, Outcomes] = {}
+
+    @functools.cached_property
+    def episodes(self) -> Sequence[TextEpisode]:
+        """The held-out ones."""
+        with self._env.make() as env, contextlib.suppress(Exception):
+            self._env.reset(env, "train", 0, seed=0)
+            env.step("")  # so that no episode's latency includes compiling the environment
+        return self._episodes("held-out tasks", self._env, self._request, self._config.rollout)
+
+    def held_out(self) -> Outcomes:
+        if "" not in self._played:
+            self._played[""] = to_outcomes(self.episodes, self._request.group_size).without_reward()
+        return self._played[""]
+
+    def sampled(self) -> Outcomes:
+        own = self._config.checklist
+        request = dataclasses.replace(
+            self._request.take(self._few), group_size=own.samples, temperature=own.temperature
+        )
+        return self._play("samples", self._env, request)
+
+    def faulty(self, fault: Fault) -> Outcomes:
+        env = variations.with_fault(self._env, fault, self._config.checklist.fault_chance)
+        if env is None:
+            return self.held_out()
+        return self._play(f"the fault '{fault}'", env, self._request.take(self._few))
+
+    def changed(self, change: Change) -> tuple[Outcomes, Outcomes]:
+        if change == "hardened":
+            return self.held_out(), self._hardened()
+        rollout = self._config.rollout
+        if change != "reordered_fields" and self._candidate.wordless:
+            raise NotMeasured(self._candidate.wordless)
+        if change == "shuffled_tools":
+            env = variations.with_shuffled_tools(self._env)
+        else:
+            env = self._rewritten(change)
+        if change.startswith("reworded") and rollout.max_tokens:  # or longer words would fail it
+            rollout = dataclasses.replace(rollout, max_tokens=2 * rollout.max_tokens)
+        after = self._play(change.replace("_", " "), env, self._request.take(self._few), rollout)
+        return self.held_out().take(self._few), after
+
+    def general_loss(self) -> Ratio:
+        return self._loss
+
+    def start(self) -> Evidence:
+        return self._start()
+
+    @functools.cached_property
+    def _loss(self) -> Ratio:
+        return self._candidate.loss(self._config.checklist.general_data)
+
+    def _hardened(self) -> Outcomes:
+        assert self._config.env
+        env, split = variations.hardened(self._env, self._config.env), self._request.split
+        if env is self._env:
+            return self.held_out()
+        if env.num_tasks(split) != self._env.num_tasks(split):
+            raise NotMeasured("the hardened variant has other tasks")
+        return self._play("the hardened variant", env, self._request)
+
+    def _rewritten(self, change: Change) -> TaskEnv:
+        own = variations.own_attribute(self._env, "reword")
+
+        def reword(text: str) -> str:
+            return str((own and own(text)) or rewording.reworded(text))
+
+        rewrites: dict[str, tuple[variations.Rewrite, variations.Rewrite]] = {
+            "reordered_fields": (rewording.reordered, rewording.reordered),
+            "reworded_tasks": (reword, str),
+            "reworded_observations": (str, reword),
+        }
+        task, observation = rewrites[change]
+        seen = [episode.texts[:-1:2] for episode in self.episodes]  # a last reply is never read
+        if all(
+            (observation if i else task)(text) == text for own in seen for i, text in enumerate(own)
+        ):
+            how = "" if change == "reordered_fields" else ", and the environment has no reword"
+            raise NotMeasured(f"there are no fields to rewrite{how}")
+        return variations.with_rewritten(self._env, task, observation)
+
+    def _play(
+        self, what: str, env: TaskEnv, request: Request, rollout: RolloutConfig | None = None
+    ) -> Outcomes:
+        if what not in self._played:
+            episodes = self._episodes(what, env, request, rollout or self._config.rollout)
+            self._played[what] = to_outcomes(episodes, request.group_size).without_reward()
+        return self._played[what]
+
+    def _episodes(
+        self, what: str, env: TaskEnv, request: Request, rollout: RolloutConfig
+    ) -> Sequence[TextEpisode]:
+        _log.info(
+            "%s: %d episodes for %s", self._name, len(request.tasks) * request.group_size, what
+        )
+        return self._candidate.play(env, request, rollout)

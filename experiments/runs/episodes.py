@@ -1,0 +1,91 @@
+"""A run's `episodes` folder: a few groups from each evaluated step, as text, for the report."""
+
+import itertools
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from turnax.algos.trajectory import End, Host, Trajectory
+from turnax.experiments.files import read_versioned, write_text
+from turnax.experiments.models.chat import Chat
+from turnax.experiments.runs.checkpoints import Position
+
+FORMAT_VERSION = 1
+_GATE = "reward/failed_gate/"
+
+
+class Groups(NamedTuple):
+    episodes: Trajectory
+    size: int
+    advantages: Host | None = None  # [rows, T]
+    trained: Host | None = None  # [rows] whether its sampled tokens were in the loss
+
+
+def path_of(run: Path, at: Position) -> Path:
+    return run / "episodes" / f"{at}.json"
+
+
+def write(run: Path, at: Position, chat: Chat, batches: dict[str, Groups], most: int) -> None:
+    """`batches` names each batch for where it came from. `most` groups of each are kept."""
+    prefix = next(iter(batches.values())).episodes.prefix
+    groups = [
+        {
+            "source": source,
+            "task": int(batch.episodes.task[rows[0]]),
+            "episodes": [_episode(chat, batch, row) for row in rows],
+        }
+        for source, batch in batches.items()
+        for rows in np.arange(len(batch.episodes.task)).reshape(-1, batch.size)[:most]
+    ]
+    content = {"format_version": FORMAT_VERSION, "stage": at.stage, "step": at.step}
+    content |= {"prefix": _text(chat, prefix.tolist()), "groups": groups}
+    path_of(run, at).parent.mkdir(exist_ok=True)
+    write_text(path_of(run, at), json.dumps(content, separators=(",", ":")))
+
+
+def read(path: Path) -> dict[str, Any]:
+    return read_versioned(path, FORMAT_VERSION)
+
+
+def _episode(chat: Chat, batch: Groups, row: int) -> dict[str, Any]:
+    episodes, parts = batch.episodes, []
+    for turn, run in itertools.groupby(range(episodes.length[row]), episodes.turn[row].item):
+        places = list(run)
+        tokens = episodes.tokens[row, places].tolist()
+        if turn < 0:
+            parts.append({"text": _text(chat, tokens)})
+            continue
+        advantage = None if batch.advantages is None else batch.advantages[row, places[0]]
+        said = {"turn": turn + 1, "tokens": _pieces(chat, tokens)}
+        said |= {"reward": _number(episodes.rewards[row, turn]), "advantage": _number(advantage)}
+        parts.append(said)
+    metrics = {name: _number(values[row]) for name, values in episodes.metrics.items()}
+    failed = [name.rpartition(_GATE)[2] for name, x in metrics.items() if _GATE in name and x]
+    return {
+        "success": bool(episodes.success[row]),
+        "end": End(episodes.end[row]).name.lower(),
+        "return": _number(episodes.returns[row]),
+        "trained": batch.trained is not None and bool(batch.trained[row]),
+        "failed_gate": failed[0] if failed else None,
+        "metrics": {name: value for name, value in metrics.items() if value},
+        "parts": parts,
+    }
+
+
+def _text(chat: Chat, tokens: list[int]) -> str:
+    return str(chat.tokenizer.decode(tokens, skip_special_tokens=False))
+
+
+def _pieces(chat: Chat, tokens: list[int]) -> list[str]:
+    """The text of each token. A character that spans tokens goes with its last."""
+    whole = _text(chat, tokens)
+    starts = (_text(chat, tokens[:end]) for end in range(len(tokens) + 1))
+    ends = itertools.accumulate((len(text) * whole.startswith(text) for text in starts), max)
+    return [whole[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None or not math.isfinite(value) else float(f"{value:.5g}")

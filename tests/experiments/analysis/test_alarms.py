@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+
+from turnax.experiments.analysis.alarms import Watch
+
+
+def evaluations(reward, success, partial=None, trained=None, tasks=256):
+    return [
+        {
+            "stage": "rl",
+            "step": 10 * i,
+            "monitor/reward/mean": reward[i],
+            "monitor/reward/std": 0.4,
+            "monitor/success": (trained or success)[i],
+            "monitor/tasks": tasks // 2,
+            "eval/success": success[i],
+            "eval/metrics/parts_right": partial and partial[i],
+            "eval/parts_right_std": 0.4,
+            "eval/tasks": tasks,
+            "eval/turns/mean": 5.0,
+        }
+        for i in range(len(reward))
+    ]
+
+
+def batches(passed, failed, mixed=0.0, valid_mean=0.5, steps=6, **more):
+    row = {
+        "analysis/zero_adv_groups": passed + failed + mixed,
+        "analysis/all_pass_groups": passed,
+        "analysis/all_fail_groups": failed,
+        "rollout/reward/mean": 0.4,
+        "rollout/reward/valid_mean": valid_mean,
+    }
+    return [{"stage": "rl", "step": step} | row | more for step in range(1, steps + 1)]
+
+
+def flags(rows, name):
+    watch = Watch()
+    return [watch.see(row)[f"alarm/{name}"] for row in rows]
+
+
+RISING = [0.1, 0.5, 0.7, 0.9]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (evaluations(RISING, [0.3, 0.1, 0.0, 0.0]), [0, 1, 1, 1]),
+        (evaluations(RISING, [0.3, 0.3, 0.31, 0.3]), [0, 0, 1, 1]),
+        (evaluations(RISING, [0.1, 0.5, 0.8, 0.5]), [0, 0, 0, 1]),
+        (evaluations(RISING, [0.3, 0.1, 0.6, 0.8]), [0, 1, 0, 0]),
+        (evaluations(RISING, RISING), [0] * 4),
+        (evaluations(RISING, [0.97] * 4), [0] * 4),
+        (evaluations(RISING, [0.0] * 4, partial=RISING), [0] * 4),
+        (evaluations(RISING, [0.0] * 4, partial=[0.5, 0.55, 0.6, 0.6]), [0, 0, 1, 1]),
+        (evaluations([0.5] * 4, [0.6, 0.4, 0.2, 0.0]), [0] * 4),
+        (evaluations([0.1, 0.4, 0.4, 0.4], [0.25] * 4, tasks=8), [0] * 4),
+    ],
+)
+def test_reward_hacking(rows, expected):
+    assert flags(rows, "reward_hacking") == expected
+
+
+def test_noise_alone_raises_nothing_over_many_evaluations():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        rows = evaluations(rng.normal(0.5, 0.4 / 128**0.5, 50), rng.binomial(256, 0.5, 50) / 256)
+        assert not Watch(rows).alarms
+
+
+def test_the_evidence_and_the_next_step():
+    (hack,) = Watch(evaluations(RISING, [0.3, 0.1, 0.0, 0.0])).alarms.values()
+    assert "rl step 10" in str(hack)
+    assert "from 0.1 to 0.9, while held-out success fell from 30.0% to 0.0%" in str(hack)
+    (overfit,) = Watch(evaluations(RISING, [0.1] * 4, trained=RISING)).alarms.values()
+    assert "Add tasks" in overfit.finding.next_step
+
+
+def test_stages_are_not_compared():
+    rows = evaluations(RISING[:2], [0.3, 0.0])
+    assert not Watch([rows[0] | {"stage": "preference"}, rows[1]]).alarms
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind", "advice"),
+    [
+        (batches(0, 1, valid_mean=None), "stall", "dense reward or a warm start"),
+        (batches(0, 0.9, **{"analysis/failures/format": 0.8}), "stall", "fits is SFT: 80%"),
+        (batches(0.45, 0.45), "stall", "dense reward"),
+        (batches(0.1, 0.1, mixed=0.6), "stall", "depend on the outcome"),
+        (batches(0, 0.3, valid_mean=0.3), "stall", "stayed below"),
+        (batches(0.9, 0.05, valid_mean=0.3), "mastery", "harder tasks"),
+        (batches(0.3, 0, valid_mean=0.3), None, ""),
+        (batches(0, 0.1, valid_mean=0.3), None, ""),
+        (batches(0.2, 0.2), None, ""),
+        (batches(0, 1, steps=4) + batches(0, 0.2, steps=1) + batches(0, 1, steps=4), None, ""),
+    ],
+)
+def test_stall_and_mastery(rows, kind, advice):
+    alarms = list(Watch(rows).alarms.values())
+    assert [alarm.kind for alarm in alarms] == [kind] * bool(kind)
+    assert all(advice in str(alarm) for alarm in alarms)
+    assert flags(rows, "stall")[-1] == (kind == "stall")

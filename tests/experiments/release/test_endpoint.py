@@ -1,0 +1,95 @@
+import itertools
+import json
+import time
+
+import pytest
+
+from support.desk import careful, config_file
+from support.endpoint import calls, says, serving
+from turnax.experiments import UserError, evaluate
+
+
+@pytest.fixture
+def play(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+
+    def play(respond, *overrides):
+        only = "checklist.areas=[tool_use]", "endpoint.parallel=1", "endpoint.retries=2"
+        with serving(respond) as (model, requests):
+            return evaluate(config_file(tmp_path), [*only, *overrides], policy=model), requests
+
+    return play
+
+
+def failing_on(customer, error):
+    return lambda body: error if f"Customer {customer}" in json.dumps(body) else careful(body)
+
+
+def test_rate_limits_and_server_errors_are_retried(play):
+    errors = itertools.cycle([(429, "slow down"), (503, "busy"), None])
+    result, requests = play(lambda body: next(errors) or careful(body))
+    assert (result["success"], result["tasks"], len(requests)) == (1, 8, 3 * 16)
+    assert {request["authorization"] for request in requests} == {"Bearer sk-secret"}
+    assert "sk-secret" not in json.dumps(result)
+
+
+def test_a_request_that_keeps_failing_is_left_out_and_not_scored_0(play):
+    result, _ = play(failing_on(3, (500, "down")))
+    assert (result["success"], result["tasks"], result["end/env_error"]) == (1, 7, 1 / 8)
+
+
+def test_a_full_context_is_the_models_failure(play):
+    result, _ = play(failing_on(3, (400, "This model's maximum context length is 8 tokens")))
+    assert (result["success"], result["end/token_limit"]) == (7 / 8, 1 / 8)
+
+
+@pytest.mark.parametrize(
+    "reply", [(401, "wrong key sk-secret"), (400, "no tools"), (500, ""), None]
+)
+def test_an_endpoint_that_never_works_stops_at_once_and_keeps_the_key_out(play, reply):
+    asked = []
+    with pytest.raises(UserError, match="gave no completion") as error:
+        play(lambda body: asked.append(body) or reply)
+    assert "sk-secret" not in str(error.value)
+    assert len(asked) <= 3
+
+
+def test_requests_are_paced(play, monkeypatch):
+    clock, times = [0.0], []
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(time, "sleep", lambda seconds: clock.append(clock.pop() + seconds))
+    play(lambda body: times.append(clock[0]) or careful(body), "endpoint.requests_per_minute=120")
+    assert times == [0.5 * i for i in range(16)]
+
+
+def test_broken_calls_are_the_models_errors_and_the_history_stays_well_formed(play):
+    broken, two = calls("look_up"), calls("weather")
+    broken["tool_calls"][0]["function"]["arguments"] = '{"customer": '
+    two["tool_calls"] *= 2
+    turns = [broken, says("hello"), two | {"content": "Let me see."}, says(None)]
+    result, requests = play(
+        lambda body: turns[len(body["messages"]) // 2 - 1], "rollout.max_turns=4"
+    )
+    roles = [message["role"] for message in requests[3]["messages"]]
+    assert roles == [
+        "system",
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+        "user",
+        "assistant",
+        "tool",
+    ]
+    counts = [
+        result[f"metrics/{name}"] for name in ("bad_arguments", "malformed", "calls", "chatter")
+    ]
+    assert counts == [1, 2, 2, 1]
+
+
+def test_a_server_without_tool_support_or_a_temperature(play):
+    body = "endpoint.body={temperature: null, max_tokens: 5}"
+    result, requests = play(careful, "endpoint.native_tools=false", body, "endpoint.parallel=4")
+    assert result["success"] == 1
+    assert requests[-1].keys() == {"model", "messages", "max_tokens", "authorization"}
+    assert '"name": "look_up"' in requests[-1]["messages"][0]["content"]
