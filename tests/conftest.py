@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the suite compiles far more than it computes
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones refuse the flag
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # compiles 3 times as fast
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "jax")

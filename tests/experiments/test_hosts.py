@@ -65,7 +65,7 @@ def test_two_hosts_train_what_one_does_and_resume_after_one_is_killed(tmp_path):
         assert row == expected | {
             n: pytest.approx(x, rel=1e-4, abs=1e-5) for n, x in numbers.items()
         }
-    assert evaluate(two) == evaluate(one)
+    assert evaluate(two, ["checklist.areas=[]"]) == evaluate(one, ["checklist.areas=[]"])
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,11 @@ def test_adapters_are_not_put_on_a_base_that_has_changed(tmp_path, llama_folder)
         evaluate(tmp_path / "run")
 
 
+def test_every_checkpoint_can_be_kept(copy):
+    train(quick_config("steps=10", "keep_checkpoints=true"), copy, progress=False)
+    assert {"rl-6", "rl-8", "rl-10"} < {path.name for path in (copy / "checkpoints").iterdir()}
+
+
 def test_a_finished_run_is_left_as_it_is(copy):
     before = contents(copy)
     train(quick_config(), copy, progress=False)
