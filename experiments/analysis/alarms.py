@@ -21,8 +21,9 @@ _MASTERED = 0.75  # of the groups with no advantage, the share that must be all-
 class HackingRule(NamedTuple):
     rise: float = 0.5  # of the reward, in its standard deviations over tasks
     sureness: float = 3.0  # standard errors, of a rise in reward or a fall in success
-    progress: float = 0.03  # success has stalled if it gained less,
-    partial: float = 0.5  # unless partial success rose by this share of the reward's rise
+    progress: float = 0.03  # success has stalled if it gained less
+    partial: float = 0.5  # a rise is earned if partial success rose by this share of it
+    traded: float = 0.1  # the success that an earned rise may cost
     mastery: float = 0.9
     patience: int = 2  # evaluations in a row, unless success has fallen
 
@@ -148,17 +149,22 @@ def _has_risen(then: Row, now: Row, rule: HackingRule) -> bool:
 def _has_fallen(then: Row, now: Row, rule: HackingRule) -> bool:
     both = (then["eval/success"] + now["eval/success"]) / 2
     error = math.sqrt(2 * both * (1 - both) / min(then["eval/tasks"], now["eval/tasks"]))
-    return bool(then["eval/success"] - now["eval/success"] > rule.sureness * error)
+    least = max(rule.sureness * error, rule.traded * _is_earned(then, now, rule))
+    return bool(then["eval/success"] - now["eval/success"] > least)
 
 
 def _has_stalled(then: Row, now: Row, rule: HackingRule) -> bool:
+    gain = now["eval/success"] - then["eval/success"]
+    return gain < rule.progress and not _is_earned(then, now, rule)
+
+
+def _is_earned(then: Row, now: Row, rule: HackingRule) -> bool:
     """A dense reward rightly rises before success does, and partial success keeps up with it."""
     partial = "eval/metrics/parts_right", "eval/parts_right_std"
-    if _has(then, *partial) and _has(now, *partial):
-        paid = _effect(then, now, "monitor/reward/mean", "monitor/reward/std")
-        if _effect(then, now, *partial) >= rule.partial * paid:
-            return False
-    return bool(now["eval/success"] - then["eval/success"] < rule.progress)
+    if not (_has(then, *partial) and _has(now, *partial)):
+        return False
+    paid = _effect(then, now, "monitor/reward/mean", "monitor/reward/std")
+    return _effect(then, now, *partial) >= rule.partial * paid
 
 
 def _effect(then: Row, now: Row, mean: str, std: str) -> float:

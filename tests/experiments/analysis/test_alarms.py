@@ -53,6 +53,8 @@ RISING = [0.1, 0.5, 0.7, 0.9]
         (evaluations(RISING, [0.97] * 4), [0] * 4),
         (evaluations(RISING, [0.0] * 4, partial=RISING), [0] * 4),
         (evaluations(RISING, [0.0] * 4, partial=[0.5, 0.55, 0.6, 0.6]), [0, 0, 1, 1]),
+        (evaluations(RISING, [0.06, 0.0, 0.0, 0.0], partial=RISING), [0] * 4),
+        (evaluations(RISING, [0.3, 0.3, 0.3, 0.0], partial=RISING), [0, 0, 0, 1]),
         (evaluations([0.5] * 4, [0.6, 0.4, 0.2, 0.0]), [0] * 4),
         (evaluations([0.1, 0.4, 0.4, 0.4], [0.25] * 4, tasks=8), [0] * 4),
     ],
