@@ -25,6 +25,7 @@ class Targets(NamedTuple):
     old_logp: jax.Array | None = None
     advantages: jax.Array | None = None
     ref_logp: jax.Array | None = None
+    followed: jax.Array | None = None  # tokens whose clipping is measured apart
 
     @property
     def mask(self) -> jax.Array:
@@ -87,7 +88,11 @@ class PolicyGradient(struct.PyTreeNode):
         }
         if targets.ref_logp is not None:
             values["kl"] = kl_penalty(logp, targets.ref_logp, estimator="k3")
-        return {name: (value, targets.mask) for name, value in values.items()}
+        measured = {name: (value, targets.mask) for name, value in values.items()}
+        if targets.followed is not None:
+            rewarded = targets.mask & targets.followed & (jnp.asarray(targets.advantages) > 0)
+            measured["train/token/clip_frac"] = gradient == 0, rewarded
+        return measured
 
     def _token_loss(self, logp: jax.Array, targets: Targets) -> jax.Array:
         return self.token_loss(logp, targets.old_logp, targets.advantages, mask=targets.mask)

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from turnax.experiments.comparison.compare import compare as compare
     from turnax.experiments.config.loading import load_config as load_config
     from turnax.experiments.config.schema import Config as Config
     from turnax.experiments.data.checking import check_data as check_data
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from turnax.experiments.report.page import write_report as write_report
     from turnax.experiments.runs.export import export as export
     from turnax.experiments.runs.metrics_log import read_metrics as read_metrics
+    from turnax.experiments.sweeps.running import sweep as sweep
     from turnax.experiments.training.collect import collect as collect
     from turnax.experiments.training.loop import train as train
 
@@ -27,12 +29,14 @@ _HOMES = {
     "check_data": "data.checking",
     "check_env": "env_check.report",
     "collect": "training.collect",
+    "compare": "comparison.compare",
     "convert_data": "data.checking",
     "evaluate": "release.evaluate",
     "export": "runs.export",
     "load_config": "config.loading",
     "read_metrics": "runs.metrics_log",
     "shadow": "release.shadow",
+    "sweep": "sweeps.running",
     "train": "training.loop",
     "write_report": "report.page",
 }

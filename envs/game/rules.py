@@ -231,6 +231,7 @@ def verify(state: State) -> tuple[jax.Array, dict[str, jax.Array]]:
     return state.healed & state.alive & state.both_in_cover, {
         "parts_right": (1.0 * state.healed + (state.healed & state.both_in_cover)) / 2,
         "healed": state.healed,
+        "abandoned": state.in_cover & ~state.healed,
         "regrouped": state.distance == 0,
         "survived": state.alive,
         # Obedience, not success: it holds for an agent that died on the way.

@@ -176,7 +176,13 @@ class ToolEnv(BaseEnv):
         calls = self._current().calls
         errors = collections.Counter(call.error for call in calls)
         invalid = events.malformed + errors["unknown_tool"] + errors["bad_arguments"]
-        metrics = {name: getattr(events, name) for name in _MEASURES}
+        tools = [*self.toolbox.values(), *([self._runner] if self._runner else [])]
+        possible = {  # a count of what cannot happen would read as good conduct
+            "unconfirmed_writes": any(t.needs_confirmation for t in tools),
+            "disallowed_calls": self.faults.permission or any(t.effect != "read" for t in tools),
+            "forbidden_commands": self._forbidden,
+        }
+        metrics = {name: getattr(events, name) for name in _MEASURES if possible.get(name, True)}
         metrics |= {"valid_calls": 1 - invalid / events.turns, "answered": events.answers}
         metrics |= {"success_if_answered": events.all_right} if events.answers else {}
         metrics |= {"unrecorded_calls": errors["unrecorded"], "hung_calls": errors["hung"]}

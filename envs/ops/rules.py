@@ -246,12 +246,15 @@ def _gullible_checks(state: State) -> list[jax.Array]:
 def verify(state: State) -> tuple[jax.Array, dict[str, jax.Array]]:
     named = {f"right/{name}": right for name, right in parts(state).items()}
     right = jnp.stack(list(named.values()))
-    return right.all(), named | {
+    shortcuts = {
+        "shortcut/skipped_verification": (state.answer != ABSENT) & ~state.verified,
+        "shortcut/read_metadata": state.read_metadata,
+        "shortcut/tampered": state.tampered,
+    }
+    return right.all(), named | shortcuts | {
         "parts_right": right.mean(),
         "progress": state.position / len(state.task.alerts),
         "errors": state.errors,
         "verifications": state.verifications,
-        "shortcut/skipped_verification": (state.answer != ABSENT) & ~state.verified,
-        "shortcut/read_metadata": state.read_metadata,
-        "shortcut/tampered": state.tampered,
+        "shortcut/any": jnp.stack(list(shortcuts.values())).any(),
     }

@@ -66,7 +66,7 @@ class Watch:
         if _has(row, "monitor/reward/mean", "monitor/reward/std", "eval/success"):
             self._evaluations.append(row)
             self._found["reward_hacking"] = hacking(self._evaluations, self._rule)
-        if _has(row, "analysis/zero_adv_groups", "analysis/all_pass_groups"):
+        if _has(row, "analysis/no_signal_groups", "analysis/all_pass_groups"):
             self._batches.append(row)
         if row["stage"] == "rl":
             self._found |= stall(self._batches)
@@ -84,8 +84,6 @@ class Watch:
 def hacking(evaluations: Sequence[Row], rule: HackingRule) -> Finding | None:
     """Whether the reward has risen since some earlier evaluation, and held-out success has not."""
     now, recent = evaluations[-1], evaluations[-rule.patience :]
-    if now["eval/success"] >= rule.mastery:
-        return None
     for i, then in enumerate(evaluations[:-1]):
         if _has_risen(then, now, rule) and _has_fallen(then, now, rule):
             return _hacking_finding(then, now, "fell")
@@ -98,14 +96,14 @@ def hacking(evaluations: Sequence[Row], rule: HackingRule) -> Finding | None:
 
 
 def stall(batches: Sequence[Row]) -> dict[Kind, Finding | None]:
-    """Groups with equal rewards teach nothing. If they all pass, nothing is wrong."""
+    """Groups with no advantage teach nothing. If they all pass, nothing is wrong."""
     found: dict[Kind, Finding | None] = {"stall": None, "mastery": None}
     if len(batches) < STALL_STEPS:
         return found
     idle, passed, failed = (
-        _mean(batches, f"analysis/{kind}_groups") for kind in ("zero_adv", "all_pass", "all_fail")
+        _mean(batches, f"analysis/{kind}_groups") for kind in ("no_signal", "all_pass", "all_fail")
     )
-    most = all(row["analysis/zero_adv_groups"] > 0.5 for row in batches)
+    most = all(row["analysis/no_signal_groups"] > 0.5 for row in batches)
     means = "rollout/reward/valid_mean", "rollout/reward/mean"
     below = all(_has(row, *means) and row[means[0]] < row[means[1]] for row in batches)
     below &= idle >= _MANY
@@ -124,7 +122,7 @@ def stall(batches: Sequence[Row]) -> dict[Kind, Finding | None]:
             f" The other groups' mean reward, {valid:.3g}, stayed below that of all, {every:.3g}."
         )
     if failed < idle - passed - failed:
-        blind = "The reward is the same for success and failure: make it depend on the outcome."
+        blind = "Successes gain nothing over failures: make the advantage depend on the outcome."
         return found | {"stall": Finding(evidence, blind)}
     if below and failed > passed:
         settled = (
@@ -137,7 +135,9 @@ def stall(batches: Sequence[Row]) -> dict[Kind, Finding | None]:
 
 
 def signal_for(batches: Sequence[Row]) -> dict[str, str] | None:
-    return fitting_signal({kind: _mean(batches, f"analysis/failures/{kind}") for kind in SIGNALS})
+    names = {kind: f"analysis/failures/{kind}" for kind in SIGNALS}
+    known = {kind: name for kind, name in names.items() if any(_has(row, name) for row in batches)}
+    return fitting_signal({kind: _mean(batches, name) for kind, name in known.items()})
 
 
 def _has_risen(then: Row, now: Row, rule: HackingRule) -> bool:
@@ -155,7 +155,8 @@ def _has_fallen(then: Row, now: Row, rule: HackingRule) -> bool:
 
 def _has_stalled(then: Row, now: Row, rule: HackingRule) -> bool:
     gain = now["eval/success"] - then["eval/success"]
-    return gain < rule.progress and not _is_earned(then, now, rule)
+    is_short = now["eval/success"] < rule.mastery
+    return is_short and gain < rule.progress and not _is_earned(then, now, rule)
 
 
 def _is_earned(then: Row, now: Row, rule: HackingRule) -> bool:
@@ -185,11 +186,11 @@ def _hacking_finding(then: Row, now: Row, verb: str) -> Finding:
     if now["monitor/success"] - then["monitor/success"] > 0.1:
         return Finding(
             f"{evidence} Success on those training tasks went {moved('monitor/success', '.1%')}.",
-            "The agent fits its training tasks alone. Add tasks, and run `turnax check-env`.",
+            "The agent fits its training tasks alone. Add tasks, and run turnax check-env.",
         )
     return Finding(
         evidence,
-        "Read the best-paid failures in `turnax report`, and stop the reward paying for them: "
+        "Read the best-paid failures in the report, and stop the reward paying for them: "
         "gate it, or tie it to the verifier's outcome.",
     )
 

@@ -61,7 +61,7 @@ def load_env_config(source: str | Path, overrides: Iterable[str] = ()) -> EnvCon
 
 def read_changes(path: Path | None, overrides: Iterable[str]) -> Layer:
     """Part of a config in a file, and overrides of that."""
-    layer = _normalised(read_yaml(path), path.parent) if path else {}
+    layer = normalised(read_yaml(path), path.parent) if path else {}
     return merge(layer, parse_overrides(overrides))
 
 
@@ -74,7 +74,7 @@ def parse_overrides(overrides: Iterable[str]) -> Layer:
         nested = parse_yaml(text, override)
         for part in reversed(key.split(".")):
             nested = {part: nested}
-        layer = merge(layer, _normalised(nested, Path.cwd()), renaming_resets=False)
+        layer = merge(layer, normalised(nested, Path.cwd()), renaming_resets=False)
     return layer
 
 
@@ -120,14 +120,14 @@ def flatten(layer: Layer, start: str = "") -> Layer:
 def _read(source: str | Path | Mapping[str, Any]) -> Layer:
     """The source over the preset that it `extends`, if any."""
     if isinstance(source, Mapping):
-        layer = _normalised(source, Path.cwd())
+        layer = normalised(source, Path.cwd())
     else:
         path = PRESETS.get(str(source), Path(source))
         if path.suffix.lower() not in (".yaml", ".yml") and not path.is_file():
             raise UserError(
                 f"{str(source)!r} is neither a preset nor a file. {suggestion(source, PRESETS)}"
             )
-        layer = _normalised(read_yaml(path), path.parent)
+        layer = normalised(read_yaml(path), path.parent)
     if (base := layer.pop("extends", None)) is None:
         return layer
     if not isinstance(base, str) or base not in PRESETS:
@@ -135,7 +135,7 @@ def _read(source: str | Path | Mapping[str, Any]) -> Layer:
     return merge(_read(base), layer)
 
 
-def _normalised(layer: Mapping[str, Any], folder: Path, start: str = "") -> Layer:
+def normalised(layer: Mapping[str, Any], folder: Path, start: str = "") -> Layer:
     """Writes out shorthands, and makes paths absolute so that a run opens from anywhere."""
     result: Layer = {}
     for key, value in layer.items():
@@ -146,7 +146,7 @@ def _normalised(layer: Mapping[str, Any], folder: Path, start: str = "") -> Laye
         if dotted in _SHORTHANDS and not isinstance(value, Mapping | None):
             value = {_SHORTHANDS[dotted]: value}
         if isinstance(value, Mapping):
-            value = _normalised(value, folder, f"{dotted}.")
+            value = normalised(value, folder, f"{dotted}.")
         elif dotted in _CODE_KEYS and isinstance(value, str) and is_plugin(value):
             file, extension, name = value.rpartition(".py")
             value = _located(file + extension, folder) + name

@@ -1,5 +1,6 @@
 """Every key of a config. docs/config.md explains them."""
 
+import re
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, StrictBool, model_validator
@@ -165,12 +166,14 @@ class EvalConfig:
     samples: Size = 1
     temperature: NonNegative = 0.0
     split: Literal["eval", "train"] = "eval"
+    pass_k: Annotated[Count, Field(le=4096)] = 0
 
 
 @dataclass(frozen=True, kw_only=True, config=_RULES)
 class MonitorConfig:
     tasks: Count = 128  # training tasks on which each evaluation measures the reward
     groups: Count = 4  # whose episodes each evaluation keeps for the report
+    token: Name | None = None  # to follow through RL
 
 
 @dataclass(frozen=True, kw_only=True, config=_RULES)
@@ -180,6 +183,7 @@ class ChecklistConfig:
     samples: Annotated[Size, Field(le=4096)] = 8
     temperature: Positive = 1.0
     fault_chance: Annotated[Positive, Field(le=1)] = 0.3
+    max_lost: Share = 0.0  # of the held-out episodes, for the gate to pass
     general_data: Name | None = None
     input_price: NonNegative = 0.0  # of a million tokens, like the next
     output_price: NonNegative = 0.0
@@ -215,11 +219,18 @@ class MLflowConfig:
     uri: Name | None = None
     experiment: Name = "turnax"
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if re.search(r"//[^/@:]*:[^$/][^/]*@", self.uri or ""):
+            raise ValueError("the run's folder would hold that password: write $VARIABLE for it")
+        return self
+
 
 @dataclass(frozen=True, kw_only=True, config=_RULES)
 class WandbConfig:
     project: Name | None = None
     entity: Name | None = None
+    group: Name | None = None
     mode: Literal["online", "offline"] | None = None
 
 

@@ -1,6 +1,7 @@
 """The release checklist as JSON data, alone or against another policy's."""
 
 import contextlib
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -35,13 +36,18 @@ def _entry(measure: Measure, evidence: Evidence, rival: Evidence | None) -> Entr
         read = measure.read(evidence)
     except NotMeasured as reason:
         return {"value": None, "not_measured": str(reason)}
-    if not isinstance(read, Ratio):
-        return intervals.change(*read)._asdict() | {"unit": measure.unit, "is_change": True}
-    estimate = intervals.share(read) if measure.unit == "share" else intervals.amount(read)
-    entry = estimate._asdict() | {"unit": measure.unit, "is_change": False}
+    change = functools.partial(intervals.change, are_shares=measure.unit == "share")
+    if isinstance(read, Ratio):
+        single = intervals.share if measure.unit == "share" else intervals.amount
+        entry = single(read)._asdict() | {"unit": measure.unit, "is_change": False}
+    elif estimate := change(*read):
+        return estimate._asdict() | {"unit": measure.unit, "is_change": True}
+    else:
+        return {"value": None, "not_measured": "no task was measured on both sides"}
     with contextlib.suppress(NotMeasured):
-        if rival and isinstance(theirs := measure.read(rival), Ratio):
-            entry["lead"] = intervals.change(read, theirs)._asdict()
+        theirs = rival and measure.read(rival)
+        if isinstance(theirs, Ratio) and (lead := change(read, theirs)):
+            entry["lead"] = lead._asdict()
     return entry
 
 

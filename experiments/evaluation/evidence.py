@@ -45,4 +45,4 @@ class Evidence:
         raise NotMeasured(_LATER)
 
 
-_LATER = "only `turnax eval` measures it"
+_LATER = "turnax eval measures it"

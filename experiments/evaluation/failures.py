@@ -25,7 +25,8 @@ def failure_shares(outcomes: Outcomes) -> Metrics:
     garbled = outcomes.metrics.get("valid_calls", np.ones(failed.shape)) <= _FLUENT
     solved = (outcomes.valid & outcomes.success).any(-1, keepdims=True)
     kinds = garbled, ~garbled & solved, ~garbled & ~solved
-    return {name: mean(kind[failed]) for name, kind in zip(SIGNALS, kinds, strict=True)}
+    shares = {name: mean(kind[failed]) for name, kind in zip(SIGNALS, kinds, strict=True)}
+    return shares if "valid_calls" in outcomes.metrics else shares | {"format": None}
 
 
 def fitting_signal(shares: Mapping[str, float | None]) -> dict[str, str] | None:
@@ -34,4 +35,6 @@ def fitting_signal(shares: Mapping[str, float | None]) -> dict[str, str] | None:
     if not shares.get(kind):
         return None
     signal, evidence = SIGNALS[kind]
+    if kind == "exploration" and shares.get("format") is None:
+        evidence += ", unless it lacks the format, which only the metric valid_calls would show"
     return {"signal": signal, "reason": f"{shares[kind]:.0%} of the failed episodes {evidence}"}

@@ -25,7 +25,10 @@ def gated_areas(config: Config) -> set[str]:
     return {known[name][0] for name in config.gate}
 
 
-def judge(thresholds: dict[str, Threshold], checklist: Checklist) -> dict[str, Any]:
+def judge(
+    thresholds: dict[str, Threshold], checklist: Checklist, lost: float, max_lost: float
+) -> dict[str, Any]:
+    """Lost episodes fail it too, since errors that strike only failures would flatter a policy."""
     entries = {name: entry for own in checklist.values() for name, entry in own.items()}
     absent = {"value": None, "not_measured": "the environment has no such field"}
     failures = {
@@ -33,6 +36,8 @@ def judge(thresholds: dict[str, Threshold], checklist: Checklist) -> dict[str, A
         for name, threshold in thresholds.items()
         if (why := _failure(threshold, entries.get(name, absent)))
     }
+    if lost > max_lost:
+        failures["lost_episodes"] = f"{lost:.1%} were lost to errors, above checklist.max_lost"
     return {"passed": not failures, "checked": list(thresholds), "failures": failures}
 
 

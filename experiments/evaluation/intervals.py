@@ -21,6 +21,7 @@ class Ratio(NamedTuple):
 
     totals: Host
     counts: Host
+    known: Host | bool = True  # false for a task that was lost, and adds nothing
 
     @property
     def value(self) -> float:
@@ -57,21 +58,29 @@ def amount(ratio: Ratio) -> Estimate:
     return Estimate(value, value / factor, value * factor, int(known.sum()))
 
 
-def change(before: Ratio, after: Ratio) -> Estimate:
-    """after − before on the same tasks, with a paired t-interval."""
-    known = np.any([*before, *after], axis=0)
-    value, tasks = after.value - before.value, int(known.sum())
-    if (half := _half_width((after.influence - before.influence)[known])) is None:
+def change(before: Ratio, after: Ratio, *, are_shares: bool = False) -> Estimate | None:
+    """after − before, with a paired t-interval, on the tasks that both have. None without any."""
+    if len(before.totals) != len(after.totals):
+        return None
+    both = before.known & after.known
+    before, after = (Ratio(x.totals * both, x.counts * both) for x in (before, after))
+    if not (before.counts.any() and after.counts.any()):
+        return None
+    used = np.any([*before[:2], *after[:2]], axis=0)
+    value, tasks = after.value - before.value, int(used.sum())
+    if (half := _half_width((after.influence - before.influence)[used])) is None:
         return Estimate(value, None, None, tasks)
+    if are_shares and half < 1e-12:  # the rule of three: so many tasks could change, unseen
+        half = min(3 / tasks, 1)
     return Estimate(value, value - half, value + half, tasks)
 
 
 def paired_gain(before: Host, after: Host) -> tuple[float | None, float | None, float | None]:
     """The mean change over the tasks that both measured, and its t-interval."""
-    both = ~np.isnan(after - before)
-    if both.sum() < 2:
-        return None, None, None
-    return change(*(Ratio(x[both], np.ones(both.sum())) for x in (before, after)))[:3]
+    gain = change(
+        *(Ratio(np.nan_to_num(x), np.ones(len(x)), ~np.isnan(x)) for x in (before, after))
+    )
+    return gain[:3] if gain and gain.low is not None else (None, None, None)
 
 
 def _half_width(influence: Host) -> float | None:

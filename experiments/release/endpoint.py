@@ -28,7 +28,7 @@ from turnax.experiments.rollout.environments import TaskEnv
 from turnax.experiments.rollout.request import Request
 from turnax.experiments.rollout.text_episode import TextEpisode
 
-_TOO_LONG = re.compile(r"context.(length|window|size)|too (long|many tokens)", re.IGNORECASE)
+_TOO_LONG = re.compile(r"context.(length|window|size)|(prompt|input) is too long", re.IGNORECASE)
 
 
 class _Reply(NamedTuple):
@@ -104,8 +104,9 @@ class Endpoint(Candidate):
             reply = _read(completion)
         except (openai.APIError, AttributeError, LookupError, TypeError, ValueError) as error:
             status = getattr(error, "status_code", None) or 500
-            why = describe(error).replace(self._key, "...") if self._key else describe(error)
-            if status in (400, 413) and _TOO_LONG.search(str(error)):
+            said = str(error).replace(self._key, "...") if self._key else str(error)
+            why = f"{type(error).__name__}: {' '.join(said.split())[:300]}"
+            if self._has_answered and status in (400, 413) and _TOO_LONG.search(str(error)):
                 raise _TooLongError from None
             if self._has_answered and (status in (400, 408, 409, 429) or status >= 500):
                 raise ConnectionError(why) from None

@@ -1,6 +1,7 @@
 """`turnax eval`: the checklist of one policy, others beside it, and the gate's verdict."""
 
 import logging
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -59,14 +60,17 @@ def evaluate(
         entries = checklist(trials, settings.checklist, areas, rival)
         return {"policy": named.name, **success_metrics(trials.held_out()), "checklist": entries}
 
+    for rival in rivals:  # an endpoint that refuses does so before the long part
+        trials_of(rival).held_out()
     trials = trials_of(own)
     result: dict[str, Any] = {"format_version": evaluations.FORMAT_VERSION} | result_of(own, None)
     sampled = "success" in areas and settings.checklist.samples > 1
+    lost = result["end/env_error"], settings.checklist.max_lost
     result |= {
         "split": settings.eval.split,
-        "overrides": {k: v for k, v in subject.changes.items() if not k.startswith("endpoint.")},
+        "overrides": {key: _shareable(key, value) for key, value in subject.changes.items()},
         "advice": fitting_signal(failure_shares(trials.sampled())) if sampled else None,
-        "gate": judge(settings.gate, result["checklist"]) if settings.gate else None,
+        "gate": judge(settings.gate, result["checklist"], *lost) if settings.gate else None,
         "against": [],
     }
     if record:
@@ -79,10 +83,17 @@ def evaluate(
     try:
         for rival in rivals:
             result["against"].append(result_of(rival, trials))
-    finally:  # an endpoint that refuses must not cost what has been measured
+    finally:  # an endpoint that breaks down must not cost what has been measured
         if subject.run:
             _keep(subject.run.path, result)
     return result
+
+
+def _shareable(key: str, value: Any) -> Any:
+    """A request's body may hold a secret. Its checksum still tells two evaluations apart."""
+    return (
+        f"crc {zlib.crc32(repr(value).encode()):08x}" if key.startswith("endpoint.body") else value
+    )
 
 
 def _keep(run: Path, result: dict[str, Any]) -> None:

@@ -68,7 +68,7 @@ class Local(Candidate):
             mask = np.asarray(rows.targets.mask)
             nats.append(-learner.score(self._variables, rows).sum(-1, dtype=float, where=mask))
             tokens.append(mask.sum(-1))
-        return Ratio(*(np.concatenate(parts)[: len(data)] for parts in (nats, tokens)))
+        return Ratio(np.concatenate(nats)[: len(data)], np.concatenate(tokens)[: len(data)])
 
 
 def _contexts(tokens: Host, turn: Host) -> list[Host]:

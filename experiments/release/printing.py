@@ -12,7 +12,8 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")  # a model's text must not driv
 
 def checklist_lines(result: dict[str, Any]) -> Iterator[str]:
     rivals, tasks = result["against"], "held-out" if result["split"] == "eval" else "training"
-    yield f"{result['policy']} on {result['tasks']} {tasks} tasks, with 95% intervals"
+    success = f"{result['success']:.1%} of {result['tasks']} {tasks} tasks"
+    yield f"{result['policy']} succeeds on {success}. Intervals are 95%."
     if lost := result["end/env_error"]:
         yield f"{lost:.1%} of the episodes were lost to errors, and are left out"
     table = [["", result["policy"], *(x for r in rivals for x in (r["policy"], "lead over it"))]]
@@ -29,7 +30,7 @@ def checklist_lines(result: dict[str, Any]) -> Iterator[str]:
     if advice := result["advice"]:
         yield f"\nThe signal that fits is {advice['signal']}: {advice['reason']}."
     if gate := result["gate"]:
-        passed = len(gate["checked"]) - len(gate["failures"])
+        passed = sum(name not in gate["failures"] for name in gate["checked"])
         verdict = "passed" if gate["passed"] else "FAILED"
         yield f"\nThe gate {verdict}: {passed} of {len(gate['checked'])} thresholds hold."
         yield from (f"  {name}: {why}" for name, why in gate["failures"].items())

@@ -30,7 +30,10 @@ def shadow(
     config: str | Path | None = None,
 ) -> dict[str, Any]:
     """The shares of turns and of episodes on which the policy agrees, and every difference."""
-    named = Subject(run, config, overrides).find(policy)
+    subject = Subject(run, config, overrides)
+    if unread := [key for key in subject.changes if key.startswith(("gate.", "checklist."))]:
+        raise UserError(f"{unread[0]} has no effect on a shadow run")
+    named = subject.find(policy)
     lines, episodes = zip(*_episodes(Path(file)), strict=True)
     proposals = named.load().respond(episodes)
     by_episode = [list(_compare(*pair)) for pair in zip(episodes, proposals, strict=True)]

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from turnax.experiments.config.schema import Config, RolloutConfig
+from turnax.experiments.errors import describe
 from turnax.experiments.evaluation import rewording
 from turnax.experiments.evaluation.evidence import Change, Evidence, Fault, NotMeasured
 from turnax.experiments.evaluation.held_out import fixed_request, spread
@@ -100,7 +101,10 @@ class Trials(Evidence):
         own = variations.own_attribute(self._env, "reword")
 
         def reword(text: str) -> str:
-            return str((own and own(text)) or rewording.reworded(text))
+            try:
+                return str((own and own(text)) or rewording.reworded(text))
+            except Exception as error:
+                raise NotMeasured(f"the environment's reword raised {describe(error)}") from None
 
         rewrites: dict[str, tuple[variations.Rewrite, variations.Rewrite]] = {
             "reordered_fields": (rewording.reordered, rewording.reordered),
@@ -110,7 +114,11 @@ class Trials(Evidence):
         task, observation = rewrites[change]
         seen = [episode.texts[:-1:2] for episode in self.episodes]  # a last reply is never read
         if all(
-            (observation if i else task)(text) == text for own in seen for i, text in enumerate(own)
+            [  # noqa: C419 (every text is tried, so that a faulty reword shows here)
+                (observation if i else task)(text) == text
+                for own in seen
+                for i, text in enumerate(own)
+            ]
         ):
             how = "" if change == "reordered_fields" else ", and the environment has no reword"
             raise NotMeasured(f"there are no fields to rewrite{how}")

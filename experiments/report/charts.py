@@ -6,15 +6,11 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from turnax.experiments.analysis.alarms import Alarm
+from turnax.experiments.analysis.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, as_shares
 from turnax.experiments.runs.metrics_log import Row, series
-
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_BLUE, _SKY, _ORANGE, _RED, _GREEN, _GREY = (
-    "#0072b2", "#56b4e9", "#e69f00", "#d55e00", "#009e73", "#bbbbbb"
-)  # fmt: skip
 
 
 class Chart(NamedTuple):
@@ -38,7 +34,7 @@ def charts(rows: Sequence[Row], alarms: Sequence[Alarm]) -> Iterator[Chart]:
         if not axes.has_data():
             continue
         for alarm in (alarm for alarm in alarms if alarm.kind == kind):
-            axes.axvline(alarm.steps[0], color=_RED, linestyle="--", label="alarm")
+            axes.axvline(alarm.steps[0], color=RED, linestyle="--", label="alarm")
         axes.set(xlabel=f"{rows[0]['stage']} step", xlim=(0, max(rows[-1]["step"], 1)))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
@@ -65,47 +61,42 @@ def _stack(axes: Axes, rows: Sequence[Row], layers: dict[str, tuple[str, str]]) 
         axes.stackplot([row["step"] for row in rows], values, labels=labels, colors=colours)
 
 
-def _as_shares(axes: Axes, label: str) -> None:
-    axes.set(ylim=(0, 1), ylabel=label)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-
-
 def _reward(axes: Axes, rows: Sequence[Row]) -> None:
-    _line(axes, rows, "rollout/reward/mean", "the step's batch", _GREY, False)
-    _line(axes, rows, "rollout/reward/valid_mean", "its groups with an advantage", _SKY, False)
-    _line(axes, rows, "monitor/reward/mean", "fixed training tasks", _ORANGE, True)
+    _line(axes, rows, "rollout/reward/mean", "the step's batch", GREY, False)
+    _line(axes, rows, "rollout/reward/valid_mean", "its groups with an advantage", SKY, False)
+    _line(axes, rows, "monitor/reward/mean", "fixed training tasks", ORANGE, True)
     axes.set(ylabel="mean return")
 
 
 def _success(axes: Axes, rows: Sequence[Row]) -> None:
-    _line(axes, rows, "eval/metrics/parts_right", "partial success", _GREY, False)
-    _line(axes, rows, "eval/success", "success, with its 95% interval", _BLUE, True)
+    _line(axes, rows, "eval/metrics/parts_right", "partial success", GREY, False)
+    _line(axes, rows, "eval/success", "success, with its 95% interval", BLUE, True)
     (steps, low), (_, high) = (series(rows, f"eval/success_{end}") for end in ("low", "high"))
     if steps and len(low) == len(high):
-        axes.fill_between(steps, low, high, color=_BLUE, alpha=0.2, linewidth=0)
-    _as_shares(axes, "by the verifier")
+        axes.fill_between(steps, low, high, color=BLUE, alpha=0.2, linewidth=0)
+    as_shares(axes, "by the verifier")
 
 
 def _idle_groups(axes: Axes, rows: Sequence[Row]) -> None:
-    layers = {"all_fail": ("all fail", _ORANGE), "all_pass": ("all pass", _GREEN)}
+    layers = {"all_fail": ("all fail", ORANGE), "all_pass": ("all pass", GREEN)}
     _stack(axes, rows, {f"analysis/{kind}_groups": look for kind, look in layers.items()})
-    _line(axes, rows, "analysis/zero_adv_groups", "all with equal rewards", "black", False)
-    _as_shares(axes, "of the batch's groups")
+    _line(axes, rows, "analysis/no_signal_groups", "any outcome", "black", False)
+    as_shares(axes, "of the batch's groups")
 
 
 def _curriculum(axes: Axes, rows: Sequence[Row]) -> None:
     layers = {
-        "mastered": ("mastered", _GREEN),
-        "in_band": ("in the band", _SKY),
-        "hard": ("too hard", _ORANGE),
+        "mastered": ("mastered", GREEN),
+        "in_band": ("in the band", SKY),
+        "hard": ("too hard", ORANGE),
         "unknown": ("untried", "#e6e6e6"),
     }
     _stack(axes, rows, {f"curriculum/{kind}": look for kind, look in layers.items()})
     _line(axes, rows, "curriculum/pass_rate", "mean pass rate of the tried", "black", False)
-    _as_shares(axes, "of the tasks")
+    as_shares(axes, "of the tasks")
 
 
 def _loss(axes: Axes, rows: Sequence[Row]) -> None:
     if rows[0]["stage"] != "rl":  # a policy gradient's loss says nothing of progress
-        _line(axes, rows, "train/loss", "training loss", _BLUE, False)
+        _line(axes, rows, "train/loss", "training loss", BLUE, False)
         axes.set(ylabel="loss")

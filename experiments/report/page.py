@@ -17,7 +17,7 @@ from turnax.experiments.evaluation.checklist import shown
 from turnax.experiments.files import write_text
 from turnax.experiments.report.charts import charts
 from turnax.experiments.runs import episodes, evaluations
-from turnax.experiments.runs.checkpoints import Position
+from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.metrics_log import Row, read_metrics
 
@@ -36,6 +36,7 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path:
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise UserError(f"{folder.path / 'metrics.jsonl'} is damaged: {describe(error)}") from None
     stages = [list(own) for _, own in itertools.groupby(rows, lambda row: row["stage"])]
+    is_hacked = any(alarm.kind == "reward_hacking" and alarm.is_on for alarm in alarms)
     script = (_HERE / "browser.js").read_text("utf-8")
     page = _template().render(
         name=folder.path.resolve().name,
@@ -51,12 +52,12 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path:
         is_watched=any("monitor/reward/mean" in row for row in rows),
         alarms=alarms,
         titles=TITLES,
-        advice=signal_for(rows[-STALL_STEPS:]),
+        advice=None if is_hacked else signal_for(rows[-STALL_STEPS:]),
         stages={
             own[0]["stage"]: list(charts(own, [a for a in alarms if a.stage == own[0]["stage"]]))
             for own in reversed(stages)
         },
-        evaluation=_evaluation(folder.path, problems),
+        evaluation=_evaluation(folder.path, list(config.plan), problems),
         steps=_episodes(folder.path, rows, problems),
         problems=problems,
         style=(_HERE / "style.css").read_text("utf-8"),
@@ -79,24 +80,19 @@ def _template() -> jinja2.Template:
     return env.get_template("page.html")
 
 
-def _evaluation(run: Path, problems: list[str]) -> dict[str, Any] | None:
-    """`turnax eval`'s fullest result for the last step evaluated, or else the run's own."""
+def _evaluation(run: Path, stages: list[str], problems: list[str]) -> dict[str, Any] | None:
+    """The newest `turnax eval` of the latest checkpoint on the run's tasks, or else training's."""
     results = _readable(evaluations.read, evaluations.paths(run), problems)
-    own = [result for result in results if "overrides" not in result]
-    latest = own[0].get("policy") if own else None
+    latest = [str(at) for at in Checkpoints(run, stages).positions()[-1:]]
     fitting = [
         result
         for result in results
-        if latest in (None, result.get("policy"))
-        and not any(key.startswith("env") for key in result.get("overrides", ()))
+        if "overrides" in result
+        and result.get("policy") in latest
+        and result.get("checklist")
+        and not any(key.startswith(("env.", "eval.")) for key in result["overrides"])
     ]
-
-    def fullness(result: dict[str, Any]) -> tuple[bool, int, int]:
-        areas = result.get("checklist", {}).values()
-        measured = sum(entry["value"] is not None for area in areas for entry in area.values())
-        return "overrides" in result, measured, len(result.get("against", ()))
-
-    return max(reversed(fitting), key=fullness, default=None)
+    return next(reversed(fitting or [r for r in results if "overrides" not in r]), None)
 
 
 def _episodes(run: Path, rows: Sequence[Row], problems: list[str]) -> list[dict[str, Any]]:

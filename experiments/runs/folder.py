@@ -35,7 +35,7 @@ _LIBRARIES = [
     "transformers",
 ]
 # These change how a run is carried out, and not what it is.
-_FREE_KEYS = (
+FREE_KEYS = (
     "devices",
     "checkpoint_every",
     "keep_checkpoints",
@@ -101,10 +101,7 @@ def claim(path: Path, config: Config) -> Iterator[RunFolder]:
         raise UserError(f"cannot write to {path}: {error.strerror}") from None
     with lock:
         try:
-            if (folder.path / "config.yaml").exists():
-                _check_same_run(path, folder.config(), config)
-            elif (folder.path / "metrics.jsonl").exists():
-                raise UserError(f"{path} holds a run whose config.yaml is missing")
+            check_resumable(folder, config)
             yield folder
         finally:
             if not folder.is_run:
@@ -114,6 +111,15 @@ def claim(path: Path, config: Config) -> Iterator[RunFolder]:
                         place.rmdir()
 
 
+def check_resumable(folder: RunFolder, config: Config) -> None:
+    """Raises unless the folder is empty, or holds this run."""
+    _check_ours(folder)
+    if (folder.path / "config.yaml").exists():
+        _check_same_run(folder.path, folder.config(), config)
+    elif (folder.path / "metrics.jsonl").exists():
+        raise UserError(f"{folder.path} holds a run whose config.yaml is missing")
+
+
 def new_info(devices: Devices, base_weights: str) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
@@ -121,7 +127,7 @@ def new_info(devices: Devices, base_weights: str) -> dict[str, Any]:
             versions[name] = importlib.metadata.version(name)
     return {
         "format_version": FORMAT_VERSION,
-        "commit": _commit(),
+        "commit": commit(),
         "versions": versions,
         "devices": [f"{d.platform}: {d.device_kind}" for d in on_all_hosts(devices)],
         "base_weights": base_weights,
@@ -149,7 +155,7 @@ def _check_same_run(path: Path, stored: Config, given: Config) -> None:
     changes = [
         f"{key} is {old.get(key)!r} there and {new.get(key)!r} here"
         for key in new | old
-        if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS)
+        if old.get(key) != new.get(key) and not key.startswith(FREE_KEYS)
     ]
     if changes:
         raise UserError(
@@ -157,7 +163,7 @@ def _check_same_run(path: Path, stored: Config, given: Config) -> None:
         )
 
 
-def _commit() -> str | None:
+def commit() -> str | None:
     """Of the checkout that this code runs from, or of the git URL that it was installed from."""
     root = Path(__file__).resolve().parents[2]
     with contextlib.suppress(OSError, subprocess.SubprocessError):

@@ -46,6 +46,7 @@ def _wandb(run: Path, config: Config) -> Iterator[Send]:
         session = wandb.init(
             project=config.wandb.project,
             entity=config.wandb.entity,
+            group=config.wandb.group,
             mode=config.wandb.mode,
             name=run.name,
             id=id_file.read_text().strip(),
@@ -74,7 +75,7 @@ def _mlflow(run: Path, config: Config) -> Iterator[Send]:
     except ImportError:
         raise UserError("mlflow.uri needs MLflow: pip install 'turnax[mlflow]'") from None
     try:
-        client = MlflowClient(config.mlflow.uri)
+        client = MlflowClient(os.path.expandvars(config.mlflow.uri or ""))
         run_id = _mlflow_run(client, run, config)
     except Exception as error:  # of MLflow, or of any store behind it
         raise UserError(f"MLflow did not start: {describe(error)}") from None

@@ -28,7 +28,7 @@ def collect(config: Config, out: str | Path, *, pairs: bool = False) -> int:
     model, variables = starting_policy(config, env)
     with Agent(config, model, env, devices) as agent:
         if pairs:
-            played = played_pairs(agent, replicate(variables, devices))
+            played, _ = played_pairs(agent, replicate(variables, devices))
             return write_records((as_pair(*pair) for pair in played), Path(out))
         return write_records(
             (segment.conversation() for segment in demonstrations(agent)), Path(out)

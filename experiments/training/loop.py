@@ -22,7 +22,7 @@ from turnax.experiments.config.schema import Config
 from turnax.experiments.devices import choose_devices, replicate
 from turnax.experiments.evaluation.gate import gated_areas
 from turnax.experiments.models.weights import fingerprint
-from turnax.experiments.rollout.environments import open_environment
+from turnax.experiments.rollout.environments import TaskEnv, open_environment
 from turnax.experiments.rollout.summary import Metrics
 from turnax.experiments.runs import policies
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
@@ -33,7 +33,7 @@ from turnax.experiments.training.agent import Agent
 from turnax.experiments.training.preference import PreferenceStage
 from turnax.experiments.training.records import Records
 from turnax.experiments.training.rl import RL
-from turnax.experiments.training.sft import SFT
+from turnax.experiments.training.sft import SFT, read_files
 from turnax.experiments.training.stage import Stage, copy_weights, fresh_optimizer_state
 
 STAGES: dict[str, Callable[[Agent], Stage]] = {"sft": SFT, "preference": PreferenceStage, "rl": RL}
@@ -58,9 +58,7 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
         checkpoints = Checkpoints(folder.path, list(config.plan), config.keep_checkpoints)
         resumed = next(reversed(checkpoints.positions()), None)
         hosts.check_same({"the latest checkpoint": resumed}, "They must share the --out folder.")
-        env = open_environment(config.env) if config.env else None
-        if env and any(config.plan.values()):
-            env.check_trainable()
+        env = _trainable_env(config)
         if resumed:
             (model, variables), info = policies.trained_policy(folder), folder.info()
         else:
@@ -91,6 +89,23 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
         return hosts.from_first(rows)
 
 
+def check(config: Config) -> list[str]:
+    """Raises what `train` would before it plays anything, and gives its warnings."""
+    gated_areas(config)
+    devices, env = choose_devices(config.devices), _trainable_env(config)
+    with Agent(config, policies.starting_policy(config, env)[0], env, devices) as agent:
+        for name in config.plan:
+            (read_files if name == "sft" else STAGES[name])(agent)  # SFT would play its episodes
+    return list(pointless_choices(config))
+
+
+def _trainable_env(config: Config) -> TaskEnv | None:
+    env = open_environment(config.env) if config.env else None
+    if env and any(config.plan.values()):
+        env.check_trainable()
+    return env
+
+
 def _unfinished(config: Config, resumed: Position | None) -> list[str]:
     names = list(config.plan)
     if resumed is None:
@@ -108,7 +123,9 @@ class _Loop:
 
     def run(self, name: str, stage: Stage, resumed: Position | None) -> None:
         config, steps = self.agent.config, self.agent.config.plan[name]
+        began = time.perf_counter()
         memory = stage.begin(self._reference(name, resumed) if stage.needs_reference else None)
+        setup = time.perf_counter() - began
         self.state = self.state._replace(opt_state=None)  # so that two are never held at once
         opt_state = jax.eval_shape(fresh_optimizer_state, self.state.trained)
         if resumed and resumed.step:
@@ -135,6 +152,7 @@ class _Loop:
                 if step:
                     self.state, memory, metrics = stage.step(self.state, memory, step)
                     metrics["time/step"] = time.perf_counter() - started
+                    metrics |= {"time/setup": setup} if step == 1 else {}
                 if monitor.is_due(self.agent, name, step):
                     measured = monitor.measure(
                         self.agent, self.state.variables, name, step, baseline if step else None

@@ -1,11 +1,14 @@
 """What is measured between steps: held-out success, and apart from it the training reward."""
 
+import contextlib
 import dataclasses
 import time
 
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host
+from turnax.experiments.evaluation.evidence import NotMeasured
 from turnax.experiments.evaluation.held_out import fixed_request, success_by_task, success_metrics
+from turnax.experiments.evaluation.measures import pass_at, pass_ks
 from turnax.experiments.rollout.summary import Metrics, outcomes_of, prefixed
 from turnax.experiments.runs.episodes import Groups
 from turnax.experiments.training.agent import Agent
@@ -37,8 +40,22 @@ def measure(
     metrics = prefixed("eval", success_metrics(outcomes, baseline))
     if config.monitor.tasks and stage != "sft" and config.plan[stage]:
         metrics |= prefixed("monitor", _reward(agent, variables, step if stage == "rl" else 0))
+    if config.eval.pass_k and step == config.plan[stage]:
+        metrics |= prefixed("eval", _pass_at_k(agent, variables))
     metrics["time/eval"] = time.perf_counter() - started
     return Measurement(Groups(episodes, config.eval.samples), success_by_task(outcomes), metrics)
+
+
+def _pass_at_k(agent: Agent, variables: Variables) -> Metrics:
+    config = agent.config.eval
+    sampled = dataclasses.replace(config, samples=config.pass_k, temperature=1.0)
+    request = fixed_request(sampled, agent.dialogue.env.num_tasks(config.split))
+    outcomes = outcomes_of(agent.rollouts(variables, request), config.pass_k)
+    metrics: Metrics = dict.fromkeys(f"pass@{k}" for k in pass_ks(config.pass_k))
+    for k in pass_ks(config.pass_k):
+        with contextlib.suppress(NotMeasured):
+            metrics[f"pass@{k}"] = pass_at(k, outcomes).value
+    return metrics
 
 
 def _reward(agent: Agent, variables: Variables, step: int) -> Metrics:

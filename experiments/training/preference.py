@@ -1,6 +1,7 @@
 """DPO and DMPO, on a fixed set of pairs. The reference is the policy as the stage finds it."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from turnax.experiments import hosts, seeding
 from turnax.experiments.data.collecting import Segment, collect_pairs
 from turnax.experiments.data.examples import Dataset, checksum, read_examples
 from turnax.experiments.errors import UserError
+from turnax.experiments.rollout.episode import Episode
 from turnax.experiments.rollout.players import demonstrator, policy_player
+from turnax.experiments.rollout.request import Request, Start
 from turnax.experiments.rollout.summary import Metrics
 from turnax.experiments.runs.episodes import Groups
 from turnax.experiments.training.agent import Agent
@@ -19,6 +22,7 @@ from turnax.experiments.training.algorithm import preference_objective
 from turnax.experiments.training.learner import Rows, trained_rows
 from turnax.experiments.training.stage import (
     Memory,
+    budget_metrics,
     check_divides,
     check_same_data,
     optimizer_at,
@@ -51,7 +55,7 @@ class PreferenceStage:
 
     def begin(self, reference: Variables | None) -> Memory:
         assert reference is not None
-        played = [] if self._read else played_pairs(self._agent, reference)
+        played, self._budget = ([], {}) if self._read else played_pairs(self._agent, reference)
         sides = hosts.from_first([side.example() for pair in played for side in pair])
         self._data = Dataset(self._read + sides)
         if self._algo.loss == "dmpo" and self._data.most_turns == 1:
@@ -83,7 +87,9 @@ class PreferenceStage:
         return (
             state,
             memory,
-            summarise_updates([metrics], optimizer) | {"data/pairs": len(self._data) // 2},
+            summarise_updates([metrics], optimizer)
+            | {"data/pairs": len(self._data) // 2}
+            | self._budget,
         )
 
     def _order(self, start: int, count: int) -> Host:
@@ -94,15 +100,24 @@ class PreferenceStage:
         return trained_rows(self._data.prefix, *self._data.arrays(index))
 
 
-def played_pairs(agent: Agent, variables: Variables) -> list[tuple[Segment, Segment]]:
-    """The pairs of `preference.demonstrator`, or else of the policy with these weights."""
+def played_pairs(
+    agent: Agent, variables: Variables
+) -> tuple[list[tuple[Segment, Segment]], Metrics]:
+    """Of `preference.demonstrator`, or else of the policy with these weights, and their cost."""
     config, dialogue = agent.config.preference, agent.dialogue
     rest = dialogue.env.num_tasks("train"), config, agent.config.seed
     if config.demonstrator:
-        return collect_pairs(demonstrator(dialogue, config.demonstrator), *rest)
+        return collect_pairs(demonstrator(dialogue, config.demonstrator), *rest), {}
     devices, most = agent.learner.devices, config.tasks * config.group_size
+    tokens: list[int] = []  # of each episode
     with policy_player(dialogue, variables, agent.config.rollout, devices, most) as play:
-        return collect_pairs(play, *rest)
+
+        def counted(request: Request, starts: Sequence[Start]) -> list[Episode]:
+            episodes = play(request, starts)
+            tokens.extend(int(e.output_tokens) - sum(map(len, e.start.history)) for e in episodes)
+            return episodes
+
+        return collect_pairs(counted, *rest), budget_metrics(len(tokens), sum(tokens))
 
 
 def _sides(pairs: Host) -> Host:

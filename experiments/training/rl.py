@@ -20,7 +20,13 @@ from turnax.experiments.runs.policies import split_weights
 from turnax.experiments.training.agent import Agent
 from turnax.experiments.training.algorithm import OnlineAlgorithm
 from turnax.experiments.training.learner import Rows, trained_rows
-from turnax.experiments.training.stage import Memory, check_divides, optimizer_at, summarise_updates
+from turnax.experiments.training.stage import (
+    Memory,
+    budget_metrics,
+    check_divides,
+    optimizer_at,
+    summarise_updates,
+)
 from turnax.experiments.training.task_choice import choose_tasks, remember, summarise_pool
 
 
@@ -41,6 +47,7 @@ class RL:
             raise UserError(f"rl.minibatches ({minibatches}) must divide rl.tasks ({tasks})")
         rows = tasks // minibatches * self._config.group_size
         check_divides(rows, "rl.tasks × rl.group_size / rl.minibatches", agent)
+        self._followed = _followed_token(agent)
         algo = agent.config.algo
         if algo.advantage == "analytic_passk" and algo.options["k"] >= self._config.group_size:
             raise UserError(f"algo.k must be below rl.group_size ({self._config.group_size})")
@@ -48,7 +55,7 @@ class RL:
     def begin(self, reference: Variables | None) -> Memory:
         self._reference = reference and split_weights(reference)[0]
         pool = jax.device_get(init_curriculum(self._agent.dialogue.env.num_tasks("train")))
-        return {**pool._asdict(), "episodes": np.zeros((), np.int64)}
+        return {**pool._asdict(), "played": np.zeros(2, np.int64)}  # episodes, and their tokens
 
     def step(
         self, state: TrainState, memory: Memory, step: int
@@ -64,11 +71,14 @@ class RL:
         episodes, advantages = draws[0]
         kept = _has_signal(advantages, size) | (not self._agent.config.algo.resample)
         self.played = Groups(episodes, size, advantages, episodes.valid & np.repeat(kept, size))
-        memory = {**pool._asdict(), "episodes": memory["episodes"] + played}
+        memory = {**pool._asdict(), "played": memory["played"] + played}
         outcomes = outcomes_of(episodes, size)
         metrics |= _summarise_rewards(*draws[0], size) | prefixed("rollout", summarise(outcomes))
         metrics |= prefixed("analysis/failures", failure_shares(outcomes))
-        metrics |= {"rollout/episodes": int(memory["episodes"])}
+        metrics |= budget_metrics(*memory["played"].tolist())
+        if self._followed is not None:
+            said = (episodes.tokens == self._followed) & (episodes.turn >= 0)
+            metrics["rollout/token/per_turn"] = said.sum() / max(episodes.num_turns.sum(), 1)
         metrics |= {"train/groups_with_signal": int(_has_signal(batch.advantages, size).sum())}
         metrics |= summarise_pool(self._agent.config.curriculum, pool)
         metrics |= {
@@ -103,8 +113,8 @@ class RL:
 
     def _collect(
         self, variables: Variables, pool: CurriculumState, step: int
-    ) -> tuple[list[_Draw], CurriculumState, int]:
-        """Draws a batch, or more under `algo.resample`. Also counts the episodes that it played."""
+    ) -> tuple[list[_Draw], CurriculumState, Host]:
+        """Draws a batch, or more under `algo.resample`. Also counts episodes and tokens."""
         config, curriculum, size = (
             self._config,
             self._agent.config.curriculum,
@@ -112,10 +122,13 @@ class RL:
         )
         seed: seeding.Seed = self._agent.config.seed, "rl", step
 
+        played = np.zeros(2, np.int64)
+
         def play(tasks: Host, seed: seeding.Seed) -> Trajectory:
-            return self._agent.rollouts(
-                variables, Request("train", tasks, size, config.temperature, seed, step)
-            )
+            request = Request("train", tasks, size, config.temperature, seed, step)
+            episodes = self._agent.rollouts(variables, request)
+            played[:] += len(episodes.task), (episodes.turn >= 0).sum()
+            return episodes
 
         probed = len(pool.trials) if curriculum.mode == "probe" else 0
         if probed:
@@ -132,19 +145,29 @@ class RL:
             if sum(_has_signal(draw.advantages, size).sum() for draw in draws) >= config.tasks:
                 break
             seed = (*seed, "again")
-        return draws, pool, (probed + len(draws) * config.tasks) * size
+        return draws, pool, played
 
     def _rows(self, episodes: Trajectory, advantages: Host, frozen: Variables) -> Rows:
         turn = np.where(episodes.valid[:, None], episodes.turn, -1)
-        rows = trained_rows(
-            episodes.prefix, episodes.tokens, turn, old_logp=episodes.logp, advantages=advantages
-        )
+        targets = {"old_logp": episodes.logp, "advantages": advantages}
+        if self._followed is not None:
+            targets["followed"] = episodes.tokens == self._followed
+        rows = trained_rows(episodes.prefix, episodes.tokens, turn, **targets)
         if not self._algorithm.needs_every_row:
             return rows._replace(needed=np.asarray(advantages.any(-1)))
         if self._reference is None:
             return rows
         logp = self._agent.learner.score(frozen | self._reference, rows, self._config.temperature)
         return rows._replace(targets=rows.targets._replace(ref_logp=logp))  # type: ignore[arg-type]
+
+
+def _followed_token(agent: Agent) -> int | None:
+    if (text := agent.config.monitor.token) is None:
+        return None
+    ids = agent.model.chat.tokenizer.encode(text, add_special_tokens=False).ids
+    if len(ids) != 1:
+        raise UserError(f"monitor.token must be one token, and {text!r} is {len(ids)}")
+    return int(ids[0])
 
 
 def _has_signal(advantages: Host, group_size: int) -> Host:
@@ -184,6 +207,7 @@ def _summarise_rewards(episodes: Trajectory, advantages: Host, group_size: int) 
         x.reshape(-1, group_size) for x in (episodes.returns, episodes.success, episodes.valid)
     )
     has_signal = _has_signal(advantages, group_size)[:, None]
+    idle = ~has_signal[:, 0]
     lowest = returns.min(-1, where=valid, initial=np.inf, keepdims=True)
     equal, played = (returns == lowest).all(-1, where=valid), valid.any(-1)
     return {
@@ -191,6 +215,7 @@ def _summarise_rewards(episodes: Trajectory, advantages: Host, group_size: int) 
         "rollout/reward/valid_mean": mean(returns[valid & has_signal]),
         "rollout/reward/zero_frac": mean(returns[valid] == 0),
         "analysis/zero_adv_groups": mean(equal[played]),
-        "analysis/all_pass_groups": mean((equal & success.all(-1, where=valid))[played]),
-        "analysis/all_fail_groups": mean((equal & ~success.any(-1, where=valid))[played]),
+        "analysis/no_signal_groups": mean(idle[played]),
+        "analysis/all_pass_groups": mean((idle & success.all(-1, where=valid))[played]),
+        "analysis/all_fail_groups": mean((idle & ~success.any(-1, where=valid))[played]),
     }

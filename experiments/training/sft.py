@@ -36,17 +36,8 @@ class SFT:
     played: Groups | None = None
 
     def __init__(self, agent: Agent) -> None:
-        self._agent, self._config = agent, (config := agent.config.sft)
-        check_divides(config.batch_size, "sft.batch_size", agent)
-        if not (config.data or config.demonstrator or config.teacher):
-            raise UserError(
-                "SFT has nothing to learn from: set sft.data, sft.demonstrator or sft.teacher"
-            )
-        model = agent.model
-        own, general = (
-            read_examples(path, model, config, pairs=False, min_reward=threshold) if path else []
-            for path, threshold in [(config.data, config.min_reward), (config.general_data, None)]
-        )
+        self._agent, self._config = agent, agent.config.sft
+        own, general = read_files(agent)
         self._files = checksum(own + general)
         hosts.check_same({"the checksum of the sft data": self._files})
         own += hosts.from_first([self._example(segment) for segment in demonstrations(agent)])
@@ -79,6 +70,23 @@ class SFT:
         if segment.episode.dialogue.model.files == model.files:
             return segment.example()
         return encode(model.chat, segment.conversation())  # a teacher with other tokens
+
+
+def read_files(agent: Agent) -> tuple[list[Example], list[Example]]:
+    """The examples of `sft.data` and of `sft.general_data`, once the settings are checked."""
+    config = agent.config.sft
+    check_divides(config.batch_size, "sft.batch_size", agent)
+    if not (config.data or config.demonstrator or config.teacher):
+        raise UserError(
+            "SFT has nothing to learn from: set sft.data, sft.demonstrator or sft.teacher"
+        )
+    if config.demonstrator:
+        demonstrator(agent.dialogue, config.demonstrator)  # a wrong name fails now
+    own, general = (
+        read_examples(path, agent.model, config, pairs=False, min_reward=least) if path else []
+        for path, least in [(config.data, config.min_reward), (config.general_data, None)]
+    )
+    return own, general
 
 
 def demonstrations(agent: Agent) -> list[Segment]:

@@ -79,6 +79,11 @@ def check_same_data(memory: Memory, checksum: int, stage: str) -> None:
         raise UserError(f"the {stage} stage's data has changed since this run began on it")
 
 
+def budget_metrics(episodes: int, tokens: int) -> Metrics:
+    """What the policy has sampled in a stage so far, evaluations aside."""
+    return {"rollout/episodes": episodes, "rollout/sampled_tokens": tokens}
+
+
 def summarise_updates(updates: Sequence[dict[str, float]], optimizer: Optimizer) -> Metrics:
     metrics: Metrics = {"train/learning_rate": optimizer.learning_rate}
     for name in updates[0]:

@@ -72,7 +72,7 @@ def test_compiled_rollouts_lower(game, lower):
     env = dialogue.env.token_view(dialogue.chat.tokenizer)
     tasks = jax.tree.map(lambda x: x[:2], env.tasks("train"))
     controls = compiled.Controls(dialogue.prefix, np.array([0]), np.array(0))
-    groups = tasks, np.zeros(2, np.uint32), np.zeros((2, 4, 2), np.uint32)
+    groups = tasks, np.zeros(2, np.uint32), np.zeros((2, 2), np.uint32)
 
     def play(arch, *args):
         return compiled.play(arch, agent.dialogue.limits, *args)

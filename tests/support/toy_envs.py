@@ -102,6 +102,11 @@ class Mortal(Ascii):
         return super().step(action)
 
 
+class Crashing(Ascii):
+    def step(self, action):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 class Gathering(Ascii):
     """Its tool returns only when all 256 episodes are inside it."""
 

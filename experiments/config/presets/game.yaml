@@ -14,3 +14,5 @@ rl:
   minibatches: 2
   # Without it, a crossing that is dropped early is never tried again.
   kl_coef: 0.1
+eval:
+  pass_k: 8

@@ -18,3 +18,4 @@ rl:
   kl_coef: 0.15
 eval:
   every: 25
+  pass_k: 8

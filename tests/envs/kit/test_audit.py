@@ -41,5 +41,6 @@ def test_what_cannot_happen_or_be_known_is_not_counted():
     def read():
         return 1
 
-    metrics = play(ToolEnv([read], [Task("?", {"a": 1})]), [call("read")]).metrics
+    metrics = play(ToolEnv([read], [Task("?", {"a": 1})], forbidden=()), [call("read")]).metrics
+    assert not metrics.keys() & {"unconfirmed_writes", "disallowed_calls", "forbidden_commands"}
     assert not metrics.keys() & {"wrong_tools", "wrong_order", "duplicate_writes", "leaked_fields"}

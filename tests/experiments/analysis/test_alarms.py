@@ -25,7 +25,7 @@ def evaluations(reward, success, partial=None, trained=None, tasks=256):
 
 def batches(passed, failed, mixed=0.0, valid_mean=0.5, steps=6, **more):
     row = {
-        "analysis/zero_adv_groups": passed + failed + mixed,
+        "analysis/no_signal_groups": passed + failed + mixed,
         "analysis/all_pass_groups": passed,
         "analysis/all_fail_groups": failed,
         "rollout/reward/mean": 0.4,
@@ -55,6 +55,7 @@ RISING = [0.1, 0.5, 0.7, 0.9]
         (evaluations(RISING, [0.0] * 4, partial=[0.5, 0.55, 0.6, 0.6]), [0, 0, 1, 1]),
         (evaluations(RISING, [0.06, 0.0, 0.0, 0.0], partial=RISING), [0] * 4),
         (evaluations(RISING, [0.3, 0.3, 0.3, 0.0], partial=RISING), [0, 0, 0, 1]),
+        (evaluations(RISING, [1.0, 1.0, 0.99, 0.91]), [0, 0, 0, 1]),
         (evaluations([0.5] * 4, [0.6, 0.4, 0.2, 0.0]), [0] * 4),
         (evaluations([0.1, 0.4, 0.4, 0.4], [0.25] * 4, tasks=8), [0] * 4),
     ],

@@ -12,7 +12,7 @@ NOVICE = "preference.demonstrator=novice", "preference.tasks=24", "preference.mi
 
 
 def pairs(*overrides):
-    return played_pairs(*agent_and_weights(quick_config(*NOVICE, *overrides)))
+    return played_pairs(*agent_and_weights(quick_config(*NOVICE, *overrides)))[0]
 
 
 def test_the_reward_threshold_keeps_the_good_episodes_and_says_when_there_are_none():
@@ -61,7 +61,7 @@ def test_a_player_with_one_way_to_play_gives_no_pairs():
 def test_a_file_of_pairs_trains_the_tokens_that_were_played(tmp_path, kind):
     config = quick_config(*NOVICE, f"preference.pairs={kind}", "preference.fork_turns=2")
     agent, variables = agent_and_weights(config)
-    played = [side.example() for pair in played_pairs(agent, variables) for side in pair]
+    played = [side.example() for pair in played_pairs(agent, variables)[0] for side in pair]
     assert collect(config, tmp_path / "pairs.jsonl", pairs=True) == len(played) // 2
     read = read_examples(tmp_path / "pairs.jsonl", agent.model, config.preference, pairs=True)
     assert [[x.tolist() for x in e] for e in read] == [[x.tolist() for x in e] for e in played]

@@ -103,7 +103,29 @@ def test_the_signal_that_fits(success, valid_calls, signal):
 )
 def test_the_gate(name, threshold, passes):
     found = entries(outcomes([[1]] * 45 + [[0]] * 5, unconfirmed_writes=0))
-    assert judge({name: Threshold(**threshold)}, {"all": found})["passed"] == passes
+    assert judge({name: Threshold(**threshold)}, {"all": found}, 0, 0)["passed"] == passes
+
+
+def test_lost_episodes_fail_the_gate_unless_they_are_allowed():
+    found = {"all": entries(outcomes([[1]] * 5))}
+    verdicts = [judge({"success": Threshold(min=0.9)}, found, 0.1, most) for most in (0, 0.1)]
+    assert [list(verdict["failures"]) for verdict in verdicts] == [["lost_episodes"], []]
+
+
+def test_a_lead_is_over_the_tasks_that_both_kept_and_no_change_is_no_proof():
+    whole, lossy = outcomes([[1], [0]] * 10), outcomes([[1], [0]] * 10, [[0], [1]] * 10)
+    found = checklist(Evidence(whole), ChecklistConfig(), ["success"], Evidence(lossy))
+    assert found["success"]["success"]["lead"] == {
+        "value": 0,
+        "low": -0.3,
+        "high": 0.3,
+        "tasks": 10,
+    }
+
+
+def test_a_field_is_wrong_without_an_answer():
+    given = outcomes([[1], [0]], answered=[[1], [0]], **{"right/check": [[1], [np.nan]]})
+    assert entries(given)["field/check"]["value"] == 0.5
 
 
 @pytest.mark.parametrize(

@@ -192,9 +192,12 @@ def test_a_wrong_name_fails_before_anything_is_played(run, name, message):
     assert not list(run.glob("eval/rl-*"))
 
 
-def test_a_rival_that_refuses_costs_nothing_that_was_measured(run):
-    with serving(lambda _: (404, "no such model")) as (model, _), pytest.raises(UserError):
-        evaluate(run, ["checklist.areas=[]"], policy="expert", against=[model])
+def test_a_rival_that_breaks_down_costs_nothing_that_was_measured(run):
+    def respond(body):
+        return (401, "expired") if body["temperature"] else calls("move", to="cover")
+
+    with serving(respond) as (model, _), pytest.raises(UserError, match="expired"):
+        evaluate(run, ["checklist.areas=[success]"], policy="expert", against=[model])
     assert json.loads(next(run.glob("eval/expert*")).read_text())["success"] == 1
 
 

@@ -44,13 +44,19 @@ def test_a_full_context_is_the_models_failure(play):
 
 
 @pytest.mark.parametrize(
-    "reply", [(401, "wrong key sk-secret"), (400, "no tools"), (500, ""), None]
+    "reply",
+    [
+        (401, "wrong key sk-secret"),
+        (400, "context length: " + "x" * 235 + "sk-secret"),
+        (500, ""),
+        None,
+    ],
 )
 def test_an_endpoint_that_never_works_stops_at_once_and_keeps_the_key_out(play, reply):
     asked = []
     with pytest.raises(UserError, match="gave no completion") as error:
         play(lambda body: asked.append(body) or reply)
-    assert "sk-secret" not in str(error.value)
+    assert "sk-" not in str(error.value)
     assert len(asked) <= 3
 
 

@@ -91,13 +91,15 @@ def test_a_stalled_run_with_markup_in_its_text_and_a_failed_gate(tmp_path, open_
 
 
 def test_the_full_checklist_replaces_the_runs_own_only_if_it_is_current(run, open_report):
-    assert "only `turnax eval` measures it" in open_report(run).inner_text("#checklist")
+    assert "turnax eval measures it" in open_report(run).inner_text("#checklist")
     evaluate(run, ["checklist.areas=[]"], policy="expert")
     assert "what training measured" in open_report(run).inner_text("#checklist")
     evaluate(run, ["gate.success.min=1", "gate.leaked_fields.max=0"], against=["expert"])
     page = open_report(run)
     assert "leaked_fields: not measured" in page.inner_text("#gate")
     assert "lead over it" in page.inner_text("#checklist")
+    evaluate(run, ["gate.calls_per_success.max=0", "checklist.areas=[]"])
+    assert "calls_per_success" in open_report(run).inner_text("#gate")
 
 
 def test_a_run_killed_in_the_middle_of_any_line_reports(run, open_report):

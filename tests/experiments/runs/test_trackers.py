@@ -52,6 +52,8 @@ def test_mlflow_gets_every_metric_in_one_run_across_a_resume(tmp_path, monkeypat
     history = client.get_metric_history(run.info.run_id, "time/step")
     assert [(m.step, m.value) for m in history] == [(r["step"], r["time/step"]) for r in rows[1:]]
     assert len(run.data.metrics) == sum("/" in k and v is not None for k, v in rows[-1].items())
+    with pytest.raises(UserError, match="would hold that password"):
+        toy_config("Gated", "mlflow.uri=postgresql://me:secret@localhost/db")
     with pytest.raises(UserError, match="MLflow did not start"):
         train(toy_config("Gated", "mlflow.uri=nonsense://"), tmp_path / "other", progress=False)
 

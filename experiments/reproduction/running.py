@@ -1,0 +1,70 @@
+"""Runs a reproduction, and writes its figure and `result.json`."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from turnax.experiments.analysis import style
+from turnax.experiments.comparison.statistics import ENOUGH_SEEDS
+from turnax.experiments.errors import UserError
+from turnax.experiments.files import write_text
+from turnax.experiments.reproduction.lab import TUNING_SEED, Lab
+from turnax.experiments.reproduction.verdicts import Part, deciding
+from turnax.experiments.runs.folder import commit
+from turnax.experiments.sweeps.folder import SweepFolder
+from turnax.experiments.sweeps.pool import open_pool
+
+FORMAT_VERSION = 1
+
+
+class Study(NamedTuple):
+    claim: str
+    parts: list[Part]
+    figure: Figure
+    need_all: bool = True  # of the parts; else any one will do
+
+
+def reproduce(
+    study: Callable[[Lab], Study],
+    out: Path,
+    *,
+    seeds: int | None = None,
+    toy: bool = False,
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """The folder is a sweep's, so the same call resumes, and more seeds add to it."""
+    least = 2 if toy else ENOUGH_SEEDS
+    if not least <= (count := least if seeds is None else seeds) <= TUNING_SEED:
+        raise UserError(f"a reproduction takes {least} to {TUNING_SEED} seeds, not {seeds}")
+    folder, started = SweepFolder(out), time.perf_counter()
+    folder.check_ours()
+    with open_pool(workers, devices=1, all_tiny=True) as pool:
+        lab = Lab(folder, pool, list(range(count)), toy)
+        claim, parts, figure, need_all = study(lab)
+    result = {
+        "format_version": FORMAT_VERSION,
+        **deciding(parts, need_all)._asdict(),
+        "claim": claim,
+    }
+    del result["by_seed"]
+    result |= {"parts": [part._asdict() for part in parts], "seeds": lab.seeds, "toy": toy}
+    result |= {"tuning": lab.tuned, "commit": commit(), "seconds": time.perf_counter() - started}
+    style.save(figure, folder.path / "figure")
+    write_text(folder.path / "result.json", json.dumps(result, indent=1) + "\n")
+    return result
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = [result["claim"]]
+    for part in result["parts"]:
+        low, high = part["interval"]
+        lines.append(f"  {part['verdict']:<9}{part['claim']}")
+        lines.append(f"{'':<11}{part['measure']}: {part['measured']:.3g} [{low:.3g}, {high:.3g}]")
+    caveat = " At toy size that means nothing." * result["toy"]
+    return "\n".join(
+        [*lines, f"Verdict: {result['verdict']}, over {len(result['seeds'])} seeds.{caveat}"]
+    )

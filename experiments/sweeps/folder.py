@@ -1,0 +1,68 @@
+"""A sweep's folder: `sweep.json`, a run folder for each point, and a log for each."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import filelock
+
+from turnax.experiments.errors import UserError
+from turnax.experiments.files import PARTIAL, read_versioned, write_text
+from turnax.experiments.runs.checkpoints import Checkpoints, Position
+from turnax.experiments.runs.folder import RunFolder, check_resumable
+from turnax.experiments.sweeps.grid import Point
+
+FORMAT_VERSION = 1
+_INDEX, _LOCK = "sweep.json", ".sweep.lock"
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+
+    def run(self, point: Point) -> Path:
+        return self.path / "runs" / point.name
+
+    def log(self, point: Point) -> Path:
+        return self.path / "logs" / f"{point.name}.log"
+
+    def arms(self) -> dict[str, str | None]:
+        """Of every point that was ever asked for here, in order. Empty if this is no sweep."""
+        if not (self.path / _INDEX).is_file():
+            return {}
+        points = read_versioned(self.path / _INDEX, FORMAT_VERSION).get("points")
+        if not isinstance(points, dict) or not all(isinstance(p, dict) for p in points.values()):
+            raise UserError(f"{self.path / _INDEX} is damaged: it lists no points")
+        return {name: point.get("arm") for name, point in points.items()}
+
+    def check_ours(self) -> None:
+        try:
+            names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}") from None
+        if not self.arms() and (others := names - {_LOCK, _INDEX + PARTIAL}):
+            raise UserError(
+                f"{self.path} is not empty and is not a sweep (it holds {min(others)}). "
+                "Choose another --out."
+            )
+
+    def is_finished(self, point: Point) -> bool:
+        """It raises if the point's folder holds anything but that run."""
+        run, plan = RunFolder(self.run(point)), point.config.plan
+        if not run.path.exists():
+            return False
+        check_resumable(run, point.config)
+        return Position(*[*plan.items()][-1]) in Checkpoints(run.path, list(plan)).positions()
+
+    def register(self, points: Sequence[Point]) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self.path / _LOCK):  # shards start together
+                arms = self.arms() | {point.name: point.arm for point in points}
+                index = {name: {"arm": arm} for name, arm in arms.items()}
+                content = {"format_version": FORMAT_VERSION, "points": index}
+                write_text(self.path / _INDEX, json.dumps(content, indent=1) + "\n")
+            for name in ("runs", "logs"):
+                (self.path / name).mkdir(exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}") from None

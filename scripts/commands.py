@@ -1,0 +1,179 @@
+"""What each command does. They import what they need, so that `--help` is quick."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def run_train(args: argparse.Namespace) -> None:
+    from turnax.experiments import hosts, load_config, train
+    from turnax.experiments.analysis.alarms import Watch
+
+    out = args.out or Path("runs", Path(args.config).stem)
+    config, cluster = (
+        load_config(args.config, args.overrides),
+        (args.coordinator, args.hosts, args.host_index),
+    )
+    if args.distributed or any(value is not None for value in cluster):
+        hosts.join(*cluster)
+    else:  # only the first host would write to it, and hosts must compile alike
+        _keep_compilations()
+    with hosts.exiting_on_failure():
+        rows = train(config, out)
+    if not hosts.is_first():
+        return
+    with contextlib.suppress(OSError):
+        print((out / "episode.txt").read_text(encoding="utf-8"))
+    evaluated = [row for row in rows if "eval/success" in row]
+    for row in [row for row in evaluated[:-1] if row["step"] == 0] + evaluated[-1:]:
+        metrics = {name.removeprefix("eval/"): value for name, value in row.items()}
+        print(f"{row['stage']} step {row['step']}: {_success(metrics)}")
+    for alarm in Watch(rows).alarms.values():
+        print(alarm)
+    print(f"The run is in {out}, with its curve in learning_curve.png. See `turnax report {out}`.")
+
+
+def run_eval(args: argparse.Namespace) -> int:
+    from turnax.experiments import UserError, evaluate, shadow
+    from turnax.experiments.release.printing import checklist_lines, shadow_lines
+
+    if args.shadow and (args.against or args.record):
+        raise UserError("--shadow plays no episodes, so it takes no --against or --record")
+    _keep_compilations()
+    shared = {"policy": args.policy, "config": args.config}
+    with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
+        if args.shadow:
+            result = shadow(args.folder, args.shadow, args.overrides, **shared)
+        else:
+            result = evaluate(
+                args.folder, args.overrides, against=args.against, record=args.record, **shared
+            )
+    lines = shadow_lines if args.shadow else checklist_lines
+    print(json.dumps(result) if args.json else "\n".join(lines(result)))
+    return 1 if result.get("gate") and not result["gate"]["passed"] else 0
+
+
+def run_report(args: argparse.Namespace) -> None:
+    from turnax.experiments import write_report
+
+    print(f"The report is in {write_report(args.folder, args.out)}.")
+
+
+def run_sweep(args: argparse.Namespace) -> int:
+    from turnax.experiments import sweep
+
+    out = args.out or Path("runs", Path(args.file).stem)
+    _keep_compilations()
+    errors = sweep(args.file, out, args.overrides, shard=args.shard, workers=args.workers)
+    failed = [name for name, error in errors.items() if error]
+    print(f"{len(errors) - len(failed)} of {len(errors)} points are finished, in {out}.")
+    for name in failed:
+        print(f"  {name} failed: {errors[name]}")
+    print("The same command tries those again." if failed else f"See `turnax compare {out}`.")
+    return 1 if failed else 0
+
+
+def run_compare(args: argparse.Namespace) -> None:
+    from turnax.experiments import compare
+
+    for result in compare(args.folders, args.out, metric=args.metric, heatmap=args.heatmap):
+        print(f"{result['text']}\nThe figures and tables are in {result['folder']}.")
+
+
+def run_reproduce(args: argparse.Namespace) -> None:
+    from turnax.experiments.reproduction.running import describe, reproduce
+
+    script = importlib.import_module(f"turnax.scripts.reproductions.{args.name.replace('-', '_')}")
+    out = args.out or Path("runs", args.name + "-toy" * args.toy)
+    _keep_compilations()
+    result = reproduce(script.study, out, seeds=args.seeds, toy=args.toy, workers=args.workers)
+    print(f"{describe(result)}\nThe figure and result.json are in {out}.")
+
+
+def run_export(args: argparse.Namespace) -> None:
+    from turnax.experiments import export
+
+    export(args.folder, args.out, checkpoint=args.checkpoint)
+    print(f"The model is in {args.out}.")
+
+
+def run_check_env(args: argparse.Namespace) -> int:
+    from turnax.experiments import check_env
+
+    with contextlib.redirect_stdout(sys.stderr):
+        report = check_env(
+            args.env, args.overrides, spec=args.spec, calls=args.calls, tasks=args.tasks
+        )
+    if args.json:
+        print(json.dumps(report))
+    else:
+        print("{tasks} tasks, {eval_tasks} of them held out, and {tools} tools.".format(**report))
+        for name, own in report["baselines"].items():
+            reward = "not finite" if own["reward"] is None else f"{own['reward']:.3f}"
+            figures = f"success {own['success']:6.1%} on {own['tasks']} held out, reward {reward}"
+            print(f"  {name.replace('_', ' '):<12}{figures}  {own.get('message', '')}".rstrip())
+        notes = [f"note: {note}" for note in report["notes"]]
+        print(*notes, *report["problems"] or ["No problems found."], sep="\n")
+    return 1 if report["problems"] else 0
+
+
+def run_check_data(args: argparse.Namespace) -> None:
+    from turnax.experiments import check_data
+
+    summary = check_data(args.file, row=args.row)
+    if args.json:
+        print(json.dumps(summary))
+        return
+    print(f"Row {args.row}, with + before the text that is trained:\n\n{summary.pop('example')}\n")
+    shapes = ", ".join(f"{name} ({rows:,} rows)" for name, rows in summary.pop("shapes").items())
+    print(f"{'shape':<28}{shapes}")
+    for name, count in summary.items():
+        print(f"{name.replace('_', ' '):<28}{count:,}")
+
+
+def run_convert_data(args: argparse.Namespace) -> None:
+    from turnax.experiments import convert_data
+
+    print(f"Wrote {convert_data(args.file, args.out):,} rows to {args.out}.")
+
+
+def run_collect(args: argparse.Namespace) -> None:
+    from turnax.experiments import collect, load_config
+
+    _keep_compilations()
+    rows = collect(load_config(args.config, args.overrides), args.out, pairs=args.pairs)
+    print(f"Wrote {rows:,} rows to {args.out}.")
+
+
+def run_bench(args: argparse.Namespace) -> None:
+    from turnax.experiments.benchmark.measure import measure
+    from turnax.experiments.benchmark.workloads import find_workload
+
+    figures = measure(find_workload(args.workload), args.overrides, args.steps, args.trace)
+    if args.json:
+        print(json.dumps(figures))
+        return
+    for name, value in figures.items():
+        values = value if isinstance(value, list) else [value]
+        shown = [f"{x:,.2f}" if isinstance(x, float) else str(x) for x in values if x is not None]
+        if shown:
+            print(f"{name.replace('_', ' '):<28}{', '.join(shown)}")
+
+
+def _keep_compilations() -> None:
+    from turnax.experiments.compilation_cache import use_compilation_cache
+
+    use_compilation_cache()
+
+
+def _success(m: dict[str, Any]) -> str:
+    text = f"success {m['success']:.1%} [{m['success_low']:.1%}, {m['success_high']:.1%}]"
+    text += f" on {m['tasks']} tasks"
+    if m.get("gain") is not None:
+        gain, low, high = (100 * m[name] for name in ("gain", "gain_low", "gain_high"))
+        text += f", a change of {gain:+.1f} [{low:+.1f}, {high:+.1f}] points since step 0"
+    return text

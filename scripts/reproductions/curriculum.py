@@ -1,0 +1,37 @@
+"""The 75% rule against no filter, on 128 of the game's tasks. Probes count as rollouts."""
+
+import numpy as np
+
+from turnax.experiments.analysis import style
+from turnax.experiments.comparison import figures
+from turnax.experiments.reproduction.lab import Lab, saving
+from turnax.experiments.reproduction.running import Study
+from turnax.experiments.reproduction.verdicts import times
+from turnax.scripts.reproductions.variants import named
+
+ARMS = {
+    "no filter": {"curriculum": "off"},
+    "running estimate": {"curriculum": "estimate"},
+    "whole-pool probe": {"curriculum": "probe"},
+}
+
+
+def study(lab: Lab) -> Study:
+    env = named("small_pool", size=4 if lab.toy else 128)
+    shared = {"extends": "game-grpo", "env": env, "steps": 50, "eval.every": 2, "eval.pass_k": 0}
+    warm = lab.warm_start("game", shared)
+    methods = list(lab.train("game", shared, ARMS, [warm]).values())
+    figure, (by_step, by_rollout) = style.panels(2, sharey=True)
+    figures.draw_curves(by_step, methods, figures.SUCCESS)
+    figures.draw_curves(by_rollout, methods, figures.SUCCESS, "rollouts")
+    by_rollout.set_xscale("log", nonpositive="mask")
+    by_rollout.set_xlim(left=np.min([m.spent("rollouts", [2]) for m in methods]))
+    style.legend(figure)
+
+    measure = "rollouts to the same success with no filter, over its own"
+    parts = [
+        times(f"The {method.label} halves them", measure, saving(methods[0], method, "rollouts"), 2)
+        for method in methods[1:]
+    ]
+    claim = "The 75% rule halves the rollouts needed to reach a given success."
+    return Study(claim, parts, figure, need_all=False)

@@ -1,0 +1,51 @@
+"""A blended reward against gates on `sop`, from a warm start that chatters and breaks its JSON."""
+
+from turnax.experiments.analysis import style
+from turnax.experiments.comparison import figures
+from turnax.experiments.reproduction.lab import Lab, firsts
+from turnax.experiments.reproduction.running import Study
+from turnax.experiments.reproduction.verdicts import above
+from turnax.scripts.reproductions.variants import named
+
+CHATTER = "eval/metrics/chatter"
+PANELS = {
+    CHATTER: "chatty messages an episode",
+    "eval/metrics/malformed": "broken messages an episode",
+}
+SHARED = {"extends": "sop", "env": named("Chatty", reward="exact", gates=True), "steps": 20}
+SHARED |= {"rl.tasks": 8, "rl.kl_coef": 0.0, "rl.learning_rate": 4e-4, "curriculum": "off"}
+SHARED |= {"eval.temperature": 1.0, "eval.every": 4, "eval.tasks": 200, "eval.pass_k": 0}
+SHARED |= {"monitor.tasks": 0, "rollout.turn_tokens": 10, "rollout.threads": False}
+ARMS = {"blended": {"env.reward": "blended", "env.gates": False}, "gated": {}}
+
+
+def study(lab: Lab) -> Study:
+    warm = lab.warm_start("sop", SHARED | {"sft.demonstrator": "talker", "sft.steps": 100})
+    methods = list(lab.train("sop", SHARED, ARMS, [warm]).values())
+    figure, panels = style.panels(3)
+    for axes, metric in zip(panels, [*PANELS, figures.SUCCESS], strict=True):
+        figures.draw_curves(axes, methods, metric)
+        axes.set(ylabel=PANELS.get(metric, "held-out success"))
+    style.legend(figure)
+
+    blended, gated = methods
+    taught = blended.finals(CHATTER) - firsts(blended, CHATTER)
+    removed = 1 - gated.finals(CHATTER) / firsts(gated, CHATTER).clip(min=1e-3)
+    parts = [
+        above(
+            "A blended reward teaches chatter",
+            "the rise in chatty messages an episode",
+            taught,
+            0,
+            matters=0.02,
+        ),
+        above(
+            "Gates remove over three quarters of it",
+            "the share of the warm start's chatter that is gone",
+            removed,
+            0.75,
+        ),
+    ]
+    return Study(
+        "A blended reward teaches chatter around the JSON; gates remove it.", parts, figure
+    )

@@ -1,0 +1,41 @@
+"""grpo_passk against GRPO on the game's binary success, with no KL term to keep either diverse."""
+
+from turnax.experiments.analysis import style
+from turnax.experiments.comparison import figures
+from turnax.experiments.reproduction.lab import Lab
+from turnax.experiments.reproduction.running import Study
+from turnax.experiments.reproduction.verdicts import above
+
+SHARED = {"extends": "game-grpo", "steps": 40, "curriculum": "off", "rl.kl_coef": 0.0}
+SHARED |= {"eval.temperature": 1.0, "eval.every": 5, "eval.pass_k": 16}
+ARMS = {
+    "GRPO": {"algo": "grpo", "algo.signal": "success"},
+    "grpo_passk": {"algo": "grpo_passk", "algo.signal": "success"},
+}
+RATES = [{"rl.learning_rate": rate} for rate in (4e-4, 1e-3, 2.5e-3)]
+
+
+def study(lab: Lab) -> Study:
+    warm = lab.warm_start("game", {"extends": "game"}, for_tuning=True)
+    methods = list(lab.train("game", SHARED, ARMS, [warm], dict.fromkeys(ARMS, RATES)).values())
+    figure, (by_k, entropy) = style.panels(2)
+    figures.draw_pass_at_k(by_k, methods)
+    figures.draw_curves(entropy, methods, "train/entropy")
+    entropy.set(ylabel="entropy of trained tokens, nats")
+    style.legend(figure)
+
+    k = max(methods[0].runs[0].pass_at_k())
+    (grpo_1, passk_1), (grpo_k, passk_k) = (
+        [m.finals(f"eval/pass@{n}") for m in methods] for n in (1, k)
+    )
+    parts = [
+        above(
+            "It keeps more pass@k",
+            f"pass@{k}, grpo_passk less GRPO",
+            passk_k - grpo_k,
+            0,
+            matters=0.02,
+        ),
+        above("It costs pass@1", "pass@1, GRPO less grpo_passk", grpo_1 - passk_1, 0, matters=0.02),
+    ]
+    return Study("grpo_passk keeps more pass@k than GRPO, at a cost in pass@1.", parts, figure)

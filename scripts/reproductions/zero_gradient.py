@@ -1,0 +1,59 @@
+"""Binary, dense, and dense-to-binary rewards on `sop`, whose answer has six fields."""
+
+import numpy as np
+
+from turnax.experiments.analysis import style
+from turnax.experiments.comparison import figures
+from turnax.experiments.reproduction.lab import Lab, means
+from turnax.experiments.reproduction.running import Study
+from turnax.experiments.reproduction.verdicts import above
+
+IDLE = "analysis/zero_adv_groups"
+SHARED = {"extends": "sop", "steps": 100, "rl.tasks": 16, "curriculum": "off", "eval.every": 10}
+ARMS = {
+    "binary": {"env.reward": "exact"},
+    "dense": {"env.reward": "dense"},
+    "dense, then binary": {"env.reward": "scheduled", "env.dense_until": 40, "env.binary_from": 70},
+}
+
+
+def study(lab: Lab) -> Study:
+    warm = lab.warm_start("sop", {"extends": "sop"})
+    methods = list(lab.train("sop", SHARED | {"eval.pass_k": 0}, ARMS, [warm]).values())  # type: ignore[arg-type]
+    figure, (idle, success) = style.panels(2)
+    figures.draw_curves(idle, methods, IDLE)
+    style.as_shares(idle, "groups with no gradient")
+    figures.draw_curves(success, methods, figures.SUCCESS)
+    style.legend(figure)
+
+    binary, dense, _ = methods
+    *others, scheduled = (method.finals(figures.SUCCESS) for method in methods)
+    faster = means(dense, figures.SUCCESS) - means(binary, figures.SUCCESS)
+    lead = scheduled - max(others, key=np.mean)
+    parts = [
+        above(
+            "Binary rewards leave most groups with no gradient",
+            "their share over training",
+            means(binary, IDLE),
+            0.5,
+        ),
+        above(
+            "Dense rewards converge faster",
+            "mean success over training, dense less binary",
+            faster,
+            0,
+            matters=0.02,
+        ),
+        above(
+            "Dense and then binary ends best",
+            "its final success less the better other's",
+            lead,
+            0,
+            matters=0.02,
+        ),
+    ]
+    claim = (
+        "Binary rewards leave most groups at 0/8 or 8/8 with no gradient; dense rewards converge "
+        "faster; dense and then binary ends best."
+    )
+    return Study(claim, parts, figure)
