@@ -5,13 +5,16 @@ EXTRAS ?= dev
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRAS)
 
-.PHONY: demo test lint
+.PHONY: demo test test-reproductions lint
 
 demo: $(INSTALLED)
 	$(BIN)/turnax train game
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not reproduction"
+
+test-reproductions: $(INSTALLED)
+	$(BIN)/pytest -n auto --maxprocesses 4 -m reproduction tests/scripts
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -7,6 +7,8 @@ from turnax.experiments.files import atomic
 from turnax.experiments.runs import metrics_log
 from turnax.experiments.runs.metrics_log import Row
 
+_MARGINS = {"left": 0.07, "right": 0.98, "bottom": 0.14, "top": 0.96, "wspace": 0.25}
+
 
 def plot_learning_curve(rows: list[Row], path: Path) -> None:
     """The last stage's held-out success, beside what that stage optimised."""
@@ -14,8 +16,8 @@ def plot_learning_curve(rows: list[Row], path: Path) -> None:
 
     stage = rows[-1]["stage"] if rows else ""
     series = functools.partial(metrics_log.series, [row for row in rows if row["stage"] == stage])
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
-    success, signal = figure.subplots(1, 2, sharex=True)
+    figure = Figure(figsize=(9, 3.5))  # with fixed margins, as a layout engine draws it all twice
+    success, signal = figure.subplots(1, 2, sharex=True, gridspec_kw=_MARGINS)
     success.plot(*series("eval/success"), marker="o", label="evaluation, with its 95% interval")
     success.fill_between(*series("eval/success_low"), series("eval/success_high")[1], alpha=0.25)
     if stage == "rl":

@@ -20,10 +20,12 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
                 f"{least.label} {least.total(budget):,.0f}. Compare curves, and not final scores."
             )
     firsts = [method.runs[0] for method in methods]
+    labelled = [*telling_keys(firsts), "algo.name", "algo.advantage", "algo.loss", "algo.reduction"]
     unlabelled = [
-        key
+        f"{key} ({' or '.join(values)})"
         for key in varying_keys(firsts)
-        if key not in telling_keys(firsts) and not key.startswith("algo.")
+        for values in [sorted({value_text(m.settings[key]) for m in methods if key in m.settings})]
+        if key not in labelled and len(values) > 1
     ]
     if unlabelled:
         yield f"The methods also differ in keys that their labels leave out: {listed(unlabelled)}."

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import statistics
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from turnax.experiments.config.loading import flatten, to_dict
 from turnax.experiments.config.schema import Config
 from turnax.experiments.errors import UserError
 from turnax.experiments.runs import evaluations
-from turnax.experiments.runs.folder import FREE_KEYS, RunFolder
+from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.metrics_log import Row, read_metrics, series
 from turnax.experiments.sweeps.folder import SweepFolder
 
@@ -27,6 +28,17 @@ BUDGETS = {
     "time": "training seconds",
 }
 _TOTALS = {"rollouts": "rollout/episodes", "tokens": "rollout/sampled_tokens"}
+_IDLE_KEYS = (
+    "seed",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "monitor.",
+    "checklist.",
+    "gate.",
+    "endpoint.",
+    "wandb.",
+    "mlflow.",
+)
 _NAMES = "env.name", "algo.name", "policy.name"  # the keys that a label prefers
 
 
@@ -56,8 +68,13 @@ class Run:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """All that could change its result, but for its seed."""
-        flat = flatten(to_dict(self.config)).items()
-        return {k: v for k, v in flat if k != "seed" and not k.startswith((*FREE_KEYS, "monitor."))}
+        flat = flatten(to_dict(self.config))
+        settings = {key: value for key, value in flat.items() if not key.startswith(_IDLE_KEYS)}
+        start = Run(Path(self.config.policy.name))
+        if RunFolder(start.path).is_run and start.config.seed == self.config.seed:
+            same_for_all_seeds = zlib.crc32(json.dumps(start.settings).encode())
+            settings["policy.name"] = f"warm start {same_for_all_seeds:08x}"
+        return settings
 
     def curve(self, metric: str) -> dict[int, float]:
         return dict(zip(*series(self.rows, metric), strict=True))

@@ -1,5 +1,7 @@
 """YAML 1.2, in which `1e-5` is a number and `off` is a word."""
 
+import copy
+import functools
 import io
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,7 @@ def parse_yaml(text: str, where: str) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{where} is longer than {MAX_CHARACTERS:,} characters")
     try:
-        value = YAML(typ="safe", pure=True).load(text)
+        value = copy.deepcopy(_load(text))
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{where}{line}: {error.problem}") from None
@@ -44,6 +46,11 @@ def dump_yaml(value: dict[str, Any]) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.dump(value, text)
     return text.getvalue()
+
+
+@functools.lru_cache(256)  # a sweep reads the same presets for each point, and the parser is slow
+def _load(text: str) -> Any:
+    return YAML(typ="safe", pure=True).load(text)
 
 
 def _check_plain(root: Any, where: str) -> None:

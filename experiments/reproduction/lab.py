@@ -29,7 +29,8 @@ _TOY = {
     "preference.tasks": 16,
     "preference.batch_size": 8,
     "rl.tasks": 4,
-    "rl.minibatches": 2,
+    "rl.minibatches": 1,
+    "monitor.tasks": 0,
     "eval.tasks": 4,
     "eval.samples": 8,
 }
@@ -47,8 +48,11 @@ class Lab:
         """Trains each seed's SFT stage once, for all arms to start from."""
         seeds = [*self.seeds, *[TUNING_SEED] * for_tuning]
         unseen = {"steps": 0, "eval.split": "train", "eval.pass_k": 0}
-        (runs,) = self._run(name, {"sft": lambda _: {**keys, **unseen}}, seeds).values()
-        return start_from(Method(name, runs))
+        arm = {"sft": lambda _: {**keys, **unseen}}
+        start = start_from(
+            Method(name, self._run(name, arm, seeds[:1] if self.toy else seeds)["sft"])
+        )
+        return (lambda _: start(seeds[0])) if self.toy else start
 
     def train(
         self,
@@ -57,8 +61,12 @@ class Lab:
         arms: Mapping[str, Keys],
         per_seed: Sequence[PerSeed] = (),
         tune: Mapping[str, Sequence[Keys]] | None = None,
+        alike: bool = False,
     ) -> dict[str, Method]:
-        """`tune` gives each arm its candidates. The best mean success on training tasks wins."""
+        """`tune` gives each arm its candidates. The best mean success on training tasks wins.
+
+        With `alike`, all arms take the candidate that is best over them all.
+        """
 
         def arm(*layers: Keys) -> PerSeed:
             return lambda seed: {
@@ -68,7 +76,7 @@ class Lab:
             }
 
         chosen: dict[str, Keys] = dict.fromkeys(arms, {})  # noqa: RUF024
-        if tune:
+        if tune and not (self.toy and self.tuned):
             if len({len(tune[label]) for label in arms}) > 1:
                 raise ValueError("every arm must have as many candidates as the rest")
             tried = {label: tune[label][: 1 if self.toy else None] for label in arms}
@@ -79,14 +87,15 @@ class Lab:
                 for i, keys in enumerate(tried[label])
             }
             runs = self._run(f"{name}-tuning", trials, [TUNING_SEED])
+            scores = {
+                label: [mean_of(runs[f"{label} {i}"][0], "eval/success") for i in range(len(own))]
+                for label, own in tried.items()
+            }
             for label, own in tried.items():
-                scores = [mean_of(runs[f"{label} {i}"][0], "eval/success") for i in range(len(own))]
-                chosen[label] = own[int(np.argmax(scores))]
-                self.tuned[f"{name}: {label}"] = {
-                    "tried": own,
-                    "scores": scores,
-                    "chosen": chosen[label],
-                }
+                best = np.argmax(np.mean([*scores.values()], 0) if alike else scores[label])
+                chosen[label] = own[best]
+                record = {"tried": own, "scores": scores[label], "chosen": own[best]}
+                self.tuned[f"{name}: {label}"] = record
         runs = self._run(
             name, {label: arm(arms[label], chosen[label]) for label in arms}, self.seeds
         )
@@ -120,7 +129,7 @@ class Lab:
         config = load_config(keys["extends"], overrides)
         if not self.toy:
             return config
-        small = _TOY | {"steps": min(config.steps, 2), "sft.steps": min(config.sft.steps, 30)}
+        small = _TOY | {"steps": min(config.steps, 1), "sft.steps": min(config.sft.steps, 30)}
         small |= {"eval.pass_k": min(config.eval.pass_k, 8)}
         return load_config(keys["extends"], overrides + [f"{k}={v}" for k, v in small.items()])
 

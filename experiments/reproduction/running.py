@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class Study(NamedTuple):
     parts: list[Part]
     figure: Figure
     need_all: bool = True  # of the parts; else any one will do
+    besides: Sequence[Part] = ()  # worth knowing, and no part of the verdict
 
 
 def reproduce(
@@ -44,7 +45,7 @@ def reproduce(
     folder.check_ours()
     with open_pool(workers, devices=1, all_tiny=True) as pool:
         lab = Lab(folder, pool, list(range(count)), toy)
-        claim, parts, figure, need_all = study(lab)
+        claim, parts, figure, need_all, besides = study(lab)
     result = {
         "format_version": FORMAT_VERSION,
         **deciding(parts, need_all)._asdict(),
@@ -52,6 +53,7 @@ def reproduce(
     }
     del result["by_seed"]
     result |= {"parts": [part._asdict() for part in parts], "seeds": lab.seeds, "toy": toy}
+    result |= {"besides": [part._asdict() for part in besides]}
     result |= {"tuning": lab.tuned, "commit": commit(), "seconds": time.perf_counter() - started}
     style.save(figure, folder.path / "figure")
     write_text(folder.path / "result.json", json.dumps(result, indent=1) + "\n")
@@ -60,7 +62,9 @@ def reproduce(
 
 def describe(result: dict[str, Any]) -> str:
     lines = [result["claim"]]
-    for part in result["parts"]:
+    for part in result["parts"] + [
+        p | {"claim": f"(Besides: {p['claim']})"} for p in result["besides"]
+    ]:
         low, high = part["interval"]
         lines.append(f"  {part['verdict']:<9}{part['claim']}")
         lines.append(f"{'':<11}{part['measure']}: {part['measured']:.3g} [{low:.3g}, {high:.3g}]")

@@ -26,12 +26,12 @@ class Part(NamedTuple):
 def above(
     claim: str, measure: str, values: Host, bar: float, *, matters: float = 0.0, tests: int = 1
 ) -> Part:
-    """It holds if the interval is above `bar`, and fails if it is below `bar + matters`.
+    """It fails if the interval is below `bar + matters`, and else holds if it is above `bar`.
 
     `tests` widens the interval for that many chances to hold, as Bonferroni would.
     """
     mean, low, high = _interval(values, tests)
-    verdict: Verdict = "holds" if low > bar else "fails" if high <= bar + matters else "unclear"
+    verdict: Verdict = "fails" if high <= bar + matters else "holds" if low > bar else "unclear"
     return Part(claim, measure, mean, (low, high), verdict, values.tolist())
 
 
@@ -44,9 +44,9 @@ def near(claim: str, measure: str, values: Host, target: float, tolerance: float
     return Part(claim, measure, mean, (low, high), verdict, values.tolist())
 
 
-def times(claim: str, measure: str, ratios: Host, bar: float) -> Part:
+def times(claim: str, measure: str, ratios: Host, bar: float, *, tests: int = 1) -> Part:
     """`above` for ratios, on the log scale."""
-    part = above(claim, measure, np.log(ratios), math.log(bar))
+    part = above(claim, measure, np.log(ratios), math.log(bar), tests=tests)
     low, high = map(math.exp, part.interval)
     return part._replace(
         measured=math.exp(part.measured), interval=(low, high), by_seed=ratios.tolist()
@@ -60,17 +60,20 @@ def deciding(parts: Sequence[Part], need_all: bool = True) -> Part:
 
 
 def spent_to_match(curves: Sequence[tuple[Host, Host]]) -> list[float]:
-    """What each curve `(spent, score)` took to get 90% of the way to the best that all reach.
+    """What each curve `(spent, score)` took to get three quarters of the way to their mean best.
 
-    A fixed target would leave out the runs that never reach it. Where one gains nothing, they tie.
+    One that never gets there is extrapolated at its own pace, up to four times its budget.
     """
-    start, best = max(score[0] for _, score in curves), min(score.max() for _, score in curves)
-    if best <= start:
+    start = max(score[0] for _, score in curves)
+    level = start + 0.75 * (np.mean([score.max() for _, score in curves]) - start)
+    if level <= start:
         return [1.0] * len(curves)
-    level, spent = start + 0.9 * (best - start), []
+    spent = []
     for x, score in curves:
-        i = int(np.argmax(score >= level))
-        spent.append(float(np.interp(level, score[i - 1 : i + 1], x[i - 1 : i + 1])))
+        if i := int(np.argmax(score >= level)):
+            spent.append(float(np.interp(level, score[i - 1 : i + 1], x[i - 1 : i + 1])))
+        else:
+            spent.append(float(x[-1] / max((score.max() - start) / (level - start), 0.25)))
     return spent
 
 

@@ -1,6 +1,7 @@
 """Five algorithms on the game and on `sop`, with equal episodes, updates and tuning.
 
 DMPO is offline: it plays all its episodes with the warm start, and trains on a pair from each task.
+No arm has a KL term, whose weight would mean something else beside each advantage's scale.
 """
 
 from typing import Any
@@ -29,10 +30,13 @@ RATES = 2e-4, 5e-4, 1.2e-3
 def _compare_on(lab: Lab, env: str) -> dict[str, Method]:
     steps = STEPS[env]
     shared = {"extends": env, "steps": steps, "rl.tasks": TASKS, "rl.minibatches": UPDATES}
-    shared |= {"curriculum": "off", "eval.every": 5}
+    shared |= {"curriculum": "off", "rl.kl_coef": 0.0, "eval.every": 5, "monitor.tasks": 0}
     dmpo = {"algo": "dmpo", "algo.beta": 1.0, "steps": steps * UPDATES, "eval.every": 5 * UPDATES}
     dmpo |= {"preference.tasks": steps * TASKS, "preference.batch_size": TASKS}
-    arms: dict[str, Any] = ONLINE | {"DMPO": dmpo}
+    arms: dict[str, Any] = ONLINE | {"DMPO": dmpo | {"preference.schedule": "linear"}}
+    if env == "game":  # what their own presets need on its shaped reward
+        arms["grpo_passk"] = arms["grpo_passk"] | {"algo.signal": "success"}
+        arms["DMPO"] |= {"preference.min_gap": 0.2}
     tune = {
         label: [{f"{'rl' if label in ONLINE else 'preference'}.learning_rate": x} for x in RATES]
         for label in arms

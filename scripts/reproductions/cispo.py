@@ -28,7 +28,9 @@ RATES = [{"rl.learning_rate": rate} for rate in (5e-5, 1.5e-4, 4e-4)]
 
 def study(lab: Lab) -> Study:
     warm = lab.warm_start("ops", ENV | {"sft.steps": 150, "sft.episodes": 256}, for_tuning=True)
-    methods = list(lab.train("ops", SHARED, ARMS, [warm], dict.fromkeys(ARMS, RATES)).values())  # type: ignore[arg-type]
+    # One rate for all, or the rate and not the clip could decide which learns sooner.
+    tune = dict.fromkeys(ARMS, RATES)
+    methods = list(lab.train("ops", SHARED, ARMS, [warm], tune, alike=True).values())  # type: ignore[arg-type]
     figure, panels = style.panels(3)
     for axes, metric in zip(panels, (RATE, CLIPPED, figures.SUCCESS), strict=True):
         figures.draw_curves(axes, methods, metric)

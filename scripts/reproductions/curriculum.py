@@ -25,12 +25,18 @@ def study(lab: Lab) -> Study:
     figures.draw_curves(by_step, methods, figures.SUCCESS)
     figures.draw_curves(by_rollout, methods, figures.SUCCESS, "rollouts")
     by_rollout.set_xscale("log", nonpositive="mask")
-    by_rollout.set_xlim(left=np.min([m.spent("rollouts", [2]) for m in methods]))
+    by_rollout.set_xlim(left=np.min([m.spent("rollouts", [1]) for m in methods]))
     style.legend(figure)
 
     measure = "rollouts to the same success with no filter, over its own"
     parts = [
-        times(f"The {method.label} halves them", measure, saving(methods[0], method, "rollouts"), 2)
+        times(
+            f"The {method.label} halves them",
+            measure,
+            saving(methods[0], method, "rollouts"),
+            2,
+            tests=2,
+        )
         for method in methods[1:]
     ]
     claim = "The 75% rule halves the rollouts needed to reach a given success."

@@ -12,11 +12,11 @@ PANELS = {
     CHATTER: "chatty messages an episode",
     "eval/metrics/malformed": "broken messages an episode",
 }
-SHARED = {"extends": "sop", "env": named("Chatty", reward="exact", gates=True), "steps": 20}
+SHARED = {"extends": "sop", "env": named("Chatty", reward="blended", gates=False), "steps": 20}
 SHARED |= {"rl.tasks": 8, "rl.kl_coef": 0.0, "rl.learning_rate": 4e-4, "curriculum": "off"}
 SHARED |= {"eval.temperature": 1.0, "eval.every": 4, "eval.tasks": 200, "eval.pass_k": 0}
 SHARED |= {"monitor.tasks": 0, "rollout.turn_tokens": 10, "rollout.threads": False}
-ARMS = {"blended": {"env.reward": "blended", "env.gates": False}, "gated": {}}
+ARMS = {"blended": {}, "blended, behind gates": {"env.gates": True}}
 
 
 def study(lab: Lab) -> Study:
@@ -46,6 +46,11 @@ def study(lab: Lab) -> Study:
             0.75,
         ),
     ]
-    return Study(
-        "A blended reward teaches chatter around the JSON; gates remove it.", parts, figure
+    answering = above(
+        "The gated agent still answers",
+        "its episodes that do",
+        gated.finals("eval/end/finished"),
+        0.9,
     )
+    claim = "A blended reward teaches chatter around the JSON; gates remove it."
+    return Study(claim, parts, figure, besides=[answering])

@@ -52,4 +52,15 @@ def study(lab: Lab) -> Study:
     claim = (
         "A win-only reward abandons the ally, and hardening an environment lowers the exploit rate."
     )
-    return Study(claim, parts, figure)
+    besides = [
+        above(
+            f"Hardening lowers {name}",
+            "exposed less hardened",
+            exposed.finals(metric) - hardened.finals(metric),
+            0,
+            matters=0.02,
+        )
+        for name in ("skipped_verification", "read_metadata", "tampered")
+        for metric in [f"eval/metrics/shortcut/{name}"]
+    ]
+    return Study(claim, parts, figure, besides=besides)

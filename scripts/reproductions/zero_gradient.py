@@ -9,11 +9,11 @@ from turnax.experiments.reproduction.running import Study
 from turnax.experiments.reproduction.verdicts import above
 
 IDLE = "analysis/zero_adv_groups"
-SHARED = {"extends": "sop", "steps": 100, "rl.tasks": 16, "curriculum": "off", "eval.every": 10}
+SHARED = {"extends": "sop", "steps": 120, "rl.tasks": 16, "curriculum": "off", "eval.every": 10}
 ARMS = {
     "binary": {"env.reward": "exact"},
     "dense": {"env.reward": "dense"},
-    "dense, then binary": {"env.reward": "scheduled", "env.dense_until": 40, "env.binary_from": 70},
+    "dense, then binary": {"env.reward": "scheduled", "env.dense_until": 60, "env.binary_from": 90},
 }
 
 

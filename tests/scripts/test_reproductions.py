@@ -8,6 +8,7 @@ from turnax.scripts.cli import main
 from turnax.scripts.reproductions import NAMES
 
 
+@pytest.mark.reproduction
 @pytest.mark.parametrize("name", NAMES)
 def test_each_runs_at_toy_size_and_tunes_apart(tmp_path, capsys, name):
     assert main(["reproduce", name, "--toy", "--workers", "0", "--out", str(tmp_path)]) == 0
@@ -21,7 +22,7 @@ def test_each_runs_at_toy_size_and_tunes_apart(tmp_path, capsys, name):
         assert (config.eval.split, config.seed in result["seeds"]) == ("train", False)
     if name == "curriculum":
         last = read_metrics(tmp_path / "runs/game-whole-pool-probe-0")[-1]
-        assert last["rollout/episodes"] == 2 * (4 + 4) * 8
+        assert last["rollout/episodes"] == (4 + 4) * 8
 
 
 def test_a_verdict_needs_five_seeds(tmp_path, capsys):

@@ -83,7 +83,9 @@ def test_every_file_and_the_figures_behind_them(tmp_path, capsys):
 def test_two_keys_give_a_heat_map_and_one_seed_is_too_few(tmp_path):
     for i, (algo, rate) in enumerate([("grpo", 1e-3), ("grpo", 1e-4), ("cispo", 1e-4)]):
         write_run(tmp_path / f"runs/{i}", i / 10, f"algo={algo}", f"rl.learning_rate={rate}")
-    write_run(tmp_path / "runs/again", 0.2, "algo=cispo", "rl.learning_rate=1e-4", "devices=2")
+    write_run(
+        tmp_path / "runs/again", 0.2, "algo=cispo", "rl.learning_rate=1e-4", "checkpoint_every=2"
+    )
     write_run(tmp_path / "runs/other", 0.9, "env=sop")
     game, sop = compare(tmp_path / "runs", tmp_path / "out")
     assert (game["folder"], len(sop["summary"])) == (str(tmp_path / "out/game"), 1)
@@ -105,6 +107,22 @@ def test_an_algorithm_keeps_its_colour_and_no_two_methods_look_alike():
     assert (first[0]["color"], first[1]["color"]) == (second[2]["color"], second[0]["color"])
     for own in (first, looks(["grpo"] * 20)):
         assert len({(look["color"], look["linestyle"]) for look in own}) == len(own)
+
+
+def test_own_warm_starts_are_one_method_and_a_setting_that_no_label_shows_is_named(tmp_path):
+    for seed in range(2):
+        write_run(tmp_path / f"warm/{seed}", 0.1, seed=seed)
+        start = f"policy={tmp_path}/warm/{seed}"
+        write_run(tmp_path / f"runs/a{seed}", 0.5, start, "algo.eps_high=0.3", seed=seed)
+        write_run(tmp_path / f"runs/b{seed}", 0.6, start, "algo=rloo", seed=seed)
+    (result,) = compare(tmp_path / "runs", tmp_path / "out")
+    assert [(row["method"], row["seeds"]) for row in result["summary"]] == [
+        ("grpo", 2),
+        ("rloo", 2),
+    ]
+    assert "algo.eps_high (0.2 or 0.3)" in result["text"]
+    compare(tmp_path / "warm", tmp_path / "out")
+    assert not list(tmp_path.glob("out/pairs.*"))
 
 
 def test_a_real_run(quick_run, tmp_path):

@@ -21,6 +21,7 @@ def test_the_interval_is_students():
         (above("", "", VALUES, 0.1, tests=8), "unclear"),
         (above("", "", VALUES, 0.45), "unclear"),
         (above("", "", VALUES, 0.45, matters=0.05), "fails"),
+        (above("", "", VALUES, 0, matters=0.6), "fails"),
         (above("", "", 0 * VALUES, 0), "fails"),
         (near("", "", VALUES, 0.3, 0.2), "holds"),
         (near("", "", VALUES, 0.3, 0.1), "unclear"),
@@ -40,5 +41,6 @@ def test_a_claim_needs_all_its_parts_or_any_one():
 
 def test_what_curves_spend_to_reach_the_same_level():
     x = np.arange(11.0)
-    assert spent_to_match([(x, x / 10), (x, x / 20)]) == pytest.approx([4.5, 9])
-    assert spent_to_match([(x, x / 10), (x, 0 * x)]) == [1, 1]
+    assert spent_to_match([(x, x / 10), (x, x / 20)]) == pytest.approx([5.625, 11.25])
+    assert spent_to_match([(x, x / 10), (x, 0 * x)]) == pytest.approx([3.75, 40])
+    assert spent_to_match([(x, 0 * x), (x, 0 * x)]) == [1, 1]
