@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from turnax.envs import text
@@ -37,14 +38,15 @@ class GymView(BaseEnv):
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         env = self.declaration
-        self.episode, result = _advance(env, self._current(), text.read_turn(env, action))
-        observation, reward, terminated, over, success, metrics = jax.tree.map(
-            lambda x: x.tolist(), result
-        )
-        metrics = {name: value for name, value in metrics.items() if not math.isnan(value)}
+        turn = text.read_turn(env, action)
+        self.episode, observation, result = _advance(env, self._current(), turn)
+        ((names, numbers),) = result.items()
+        reward, *flags = numbers.tolist()
+        terminated, over, success = map(bool, flags[:3])
+        metrics = {name: x for name, x in zip(names, flags[3:], strict=True) if not math.isnan(x)}
         info = {"success": success, "metrics": metrics}
-        observation = text.observation_text(env, observation)
-        return observation, reward, terminated, over and not terminated, info
+        shown = text.observation_text(env, observation.tolist())
+        return shown, reward, terminated, over and not terminated, info
 
     def _demonstrate(self, name: str, rng: np.random.Generator) -> str:
         seed = rng.integers(2**32, dtype=np.uint32)
@@ -61,10 +63,12 @@ _begin = jax.jit(begin, static_argnums=0)
 
 
 @jax.jit(static_argnums=0)
-def _advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, Any]:
+def _advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, jax.Array, Any]:
+    """Its numbers come as one array, under the metrics' names, since each fetch takes time."""
     episode, observation, reward = advance(env, episode, turn)
-    ending = episode.terminated, is_over(env, episode)
-    return episode, (observation, reward, *ending, *judge(env, episode))
+    success, metrics = judge(env, episode)
+    numbers = reward, episode.terminated, is_over(env, episode), success, *metrics.values()
+    return episode, observation, {tuple(metrics): jnp.array(numbers, jnp.float32)}
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -71,8 +71,9 @@ def change(before: Ratio, after: Ratio, *, are_shares: bool = False) -> Estimate
     if (half := _half_width((after.influence - before.influence)[used])) is None:
         return Estimate(value, None, None, tasks)
     if are_shares and half < 1e-12:  # the rule of three: so many tasks could change, unseen
-        half = min(3 / tasks, 1)
-    return Estimate(value, value - half, value + half, tasks)
+        half = 3 / tasks
+    most = 1 if are_shares else math.inf
+    return Estimate(value, max(value - half, -most), min(value + half, most), tasks)
 
 
 def paired_gain(before: Host, after: Host) -> tuple[float | None, float | None, float | None]:

@@ -35,7 +35,8 @@ def open_hosted(
     dialogue: Dialogue, config: RolloutConfig, devices: Devices, most: int
 ) -> HostedRollouts:
     fit = rows_that_fit(dialogue.model.arch, dialogue.limits.max_tokens, devices)
-    return HostedRollouts(dialogue, min(config.parallel or fit, most), config.threads, devices)
+    threads = config.threads and dialogue.env.token_view is None  # pure JAX waits for nothing
+    return HostedRollouts(dialogue, min(config.parallel or fit, most), threads, devices)
 
 
 def rows_that_fit(arch: Architecture, tokens: int, devices: Devices) -> int:
