@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -123,7 +124,7 @@ def test_a_run_against_its_warm_start_and_the_expert(run, capsys):
     result, rows = json.loads(capsys.readouterr().out), reproducible(run)
     start, expert = result["against"]
     for found, logged in [(result, rows[-1]), (start, rows[30])]:
-        own = {k[5:]: v for k, v in logged.items() if k.startswith("eval/") and "gain" not in k}
+        own = {k[5:]: v for k, v in logged.items() if re.match("eval/(?!gain|pass@)", k)}
         assert {name: found[name] for name in own} == pytest.approx(own)
     assert values(start, "lead")["success"]["value"] == pytest.approx(rows[-1]["eval/gain"])
     assert expert["success"] == 1

@@ -37,7 +37,9 @@ def test_what_a_kill_leaves_half_written_is_ignored(quick_run, tmp_path):
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"stage": "rl", "step": 4, "x": 1}\n{"stage": "rl", "st')
     train(quick_config(), tmp_path, progress=False)
-    assert reproducible(tmp_path) == reproducible(quick_run)
+    rows = reproducible(tmp_path)  # step 3 was once the last, which also measures pass@k
+    rows[33] = {name: value for name, value in rows[33].items() if "pass@" not in name}
+    assert rows == reproducible(quick_run)
     assert sorted(p.name for p in (tmp_path / "checkpoints").iterdir()) == ["rl-0", "rl-6", "sft-0"]
 
 

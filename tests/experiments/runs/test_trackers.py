@@ -51,7 +51,8 @@ def test_mlflow_gets_every_metric_in_one_run_across_a_resume(tmp_path, monkeypat
     assert (run.info.status, run.data.params["algo.name"]) == ("FINISHED", "grpo")
     history = client.get_metric_history(run.info.run_id, "time/step")
     assert [(m.step, m.value) for m in history] == [(r["step"], r["time/step"]) for r in rows[1:]]
-    assert len(run.data.metrics) == sum("/" in k and v is not None for k, v in rows[-1].items())
+    logged = {k for row in rows for k, v in row.items() if "/" in k and v is not None}
+    assert len(run.data.metrics) == len(logged)
     with pytest.raises(UserError, match="would hold that password"):
         toy_config("Gated", "mlflow.uri=postgresql://me:secret@localhost/db")
     with pytest.raises(UserError, match="MLflow did not start"):

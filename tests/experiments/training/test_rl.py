@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -97,8 +99,13 @@ def test_several_updates_per_batch_see_every_row_each_epoch(tmp_path, monkeypatc
     assert row["train/ratio_max"] > 1.001 > 1 + row["analysis/logp_gap/max"]
 
 
-def test_evaluation_does_not_read_the_reward(quick_run):
-    assert evaluate(quick_run, ["env.reward=win_only"]) == evaluate(quick_run)
+def test_evaluation_does_not_read_the_reward(quick_run, tmp_path):
+    run = shutil.copytree(quick_run, tmp_path / "run")
+    results = [
+        evaluate(run, [f"env.reward={reward}", "checklist.areas=[tool_use]"]) | {"overrides": None}
+        for reward in ("shaped", "win_only")
+    ]
+    assert results[0] == results[1]
 
 
 def test_a_hosted_reward_follows_the_step_and_its_metrics_stay_out_of_evaluation(tmp_path):
