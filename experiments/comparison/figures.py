@@ -33,7 +33,7 @@ def band(axes: Axes, x: Any, scores: Host, label: str, look: Look) -> None:
     value, low, high = iqm_interval(scores)
     every = max(len(x) // 8, 1)
     axes.plot(x, value, label=plain(label), linewidth=1.5, markersize=4, markevery=every, **look)
-    axes.fill_between(x, low, high, color=look["color"], alpha=0.15, linewidth=0)
+    axes.fill_between(x, low, high, color=look["color"], alpha=0.11, linewidth=0)
 
 
 def draw_curves(axes: Axes, methods: Sequence[Method], metric: str, budget: str = "steps") -> None:

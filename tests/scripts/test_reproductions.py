@@ -2,10 +2,11 @@ import json
 
 import pytest
 
+from support.episodes import call, demonstrate, play
 from turnax.experiments import read_metrics
 from turnax.experiments.runs.folder import RunFolder
 from turnax.scripts.cli import main
-from turnax.scripts.reproductions import NAMES
+from turnax.scripts.reproductions import NAMES, variants
 
 
 @pytest.mark.reproduction
@@ -28,3 +29,16 @@ def test_each_runs_at_toy_size_and_tunes_apart(tmp_path, capsys, name):
 def test_a_verdict_needs_five_seeds(tmp_path, capsys):
     assert main(["reproduce", "passk", "--seeds", "4", "--out", str(tmp_path)]) == 2
     assert "takes 5 to" in capsys.readouterr().err
+
+
+def test_routes_are_told_apart_and_the_recruit_shows_no_new_one():
+    env, sniper = variants.routes(riflemen_only=False), 2
+    task = env.declaration.tasks["train"].enemy.tolist().index(sniper)
+    item = ("medkit", "bandage")[env.declaration.tasks["train"].item[task]]
+    drive = [call("take_vehicle"), call("use_item", item=item), call("move", to="cover")]
+    assert play(env, drive, task).metrics["new_route"] == 1
+    played = [demonstrate(variants.routes(True), "recruit", task) for task in range(40)]
+    assert (
+        0 < sum(p.metrics["dash"] for p in played) < sum(p.metrics["smoke_route"] for p in played)
+    )
+    assert not any(tool in str(p.messages) for p in played for tool in ("take_", "covering"))
