@@ -77,10 +77,11 @@ def main() -> None:
     step = functools.partial(
         update.update, arch, objective=Likelihood(), optimizer=update.Optimizer(1e-3)
     )
-    for name, function, given in [
+    parts: list[tuple[str, Any, Any]] = [
         ("rollouts", play, (weights, request.keys()[:, 0])),
         ("update", step, (state, jax.tree.map(lambda x: x[0], batch))),
-    ]:
+    ]
+    for name, function, given in parts:
         in_turn, vmapped = seconds_per_seed(function, given, args.seeds)
         print(f"{name}: {in_turn:.2f} s a seed in turn, and {vmapped:.2f} s vmapped", flush=True)
 

@@ -102,7 +102,9 @@ def _ratio(outcomes: Outcomes, totals: Host, counts: Host | int, if_none: str = 
         raise NotMeasured("no episode reported it")
     if not counts[known].any():
         raise NotMeasured(if_none or "no turn was played")
-    return Ratio(totals.sum(-1, where=known), counts.sum(-1, where=known), known.any(-1))
+    return Ratio(
+        totals.sum(-1, where=known), counts.sum(-1, where=known), np.asarray(known.any(-1))
+    )
 
 
 def _metric(outcomes: Outcomes, name: str) -> Host:

@@ -92,7 +92,7 @@ class Lab:
                 for label, own in tried.items()
             }
             for label, own in tried.items():
-                best = np.argmax(np.mean([*scores.values()], 0) if alike else scores[label])
+                best = int(np.argmax(np.mean([*scores.values()], 0) if alike else scores[label]))
                 chosen[label] = own[best]
                 record = {"tried": own, "scores": scores[label], "chosen": own[best]}
                 self.tuned[f"{name}: {label}"] = record
