@@ -126,7 +126,7 @@ def heat_map(methods: Sequence[Method], metric: str, keys: Sequence[str]) -> Fig
     rows, columns = (
         (key, list(map(value_text, own))) for key, own in zip(keys, values, strict=True)
     )
-    form = "{:.0%}" if metric == SUCCESS else "{:.3g}"
+    form = "{:.1%}" if metric == SUCCESS else "{:.3g}"
     return _matrix(
         cells, rows, columns, f"IQM of final {name_of(metric, methods)}", form, "cividis"
     )

@@ -35,7 +35,7 @@ _LIBRARIES = [
     "transformers",
 ]
 # These change how a run is carried out, and not what it is.
-FREE_KEYS = (
+_FREE_KEYS = (
     "devices",
     "checkpoint_every",
     "keep_checkpoints",
@@ -155,7 +155,7 @@ def _check_same_run(path: Path, stored: Config, given: Config) -> None:
     changes = [
         f"{key} is {old.get(key)!r} there and {new.get(key)!r} here"
         for key in new | old
-        if old.get(key) != new.get(key) and not key.startswith(FREE_KEYS)
+        if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS)
     ]
     if changes:
         raise UserError(
