@@ -38,6 +38,7 @@ PALETTE = (
     GREY,
 )
 _ALGORITHMS = "grpo rloo grpo_passk cispo dmpo dpo dapo gspo dr_grpo analytic_passk turn_grpo sft"
+_COLOURS = dict(zip(_ALGORITHMS.split(), PALETTE, strict=True))
 _MARKERS, _DASHES = "os^DvPX*<>ph", ("-", "--", ":", "-.")
 
 Look = dict[str, Any]
@@ -49,15 +50,12 @@ def looks(algorithms: Sequence[str]) -> list[Look]:
     Variants of a single algorithm have no use for that, and get a colour each.
     """
     if len(set(algorithms)) == 1:
-        first = (
-            _ALGORITHMS.split().index(algorithms[0]) if algorithms[0] in _ALGORITHMS.split() else 0
-        )
+        first = PALETTE.index(_COLOURS.get(algorithms[0], BLUE))
         places = [divmod(i, len(PALETTE)) for i in range(len(algorithms))]
         chosen = [(PALETTE[(first + place) % len(PALETTE)], lap) for lap, place in places]
     else:
-        colours = dict(zip(_ALGORITHMS.split(), PALETTE, strict=True))
         seen: dict[str, Any] = collections.defaultdict(itertools.count)
-        chosen = [(colours.get(name, GREY), next(seen[name])) for name in algorithms]
+        chosen = [(_COLOURS.get(name, GREY), next(seen[name])) for name in algorithms]
     return [
         {"color": colour, "linestyle": _DASHES[variant % 4], "marker": _MARKERS[i % len(_MARKERS)]}
         for i, (colour, variant) in enumerate(chosen)

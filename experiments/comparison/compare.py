@@ -67,7 +67,6 @@ def write_comparison(
 ) -> dict[str, Any]:
     """`keys` are the heat map's two, or none."""
     out.mkdir(parents=True, exist_ok=True)
-    is_again = (out / "comparison.md").exists()
     is_paired = 1 < len(methods) <= _MOST_PAIRED
     drawn = {
         "curves": figures.learning_curves(methods, metric),
@@ -87,8 +86,9 @@ def write_comparison(
         "summary": tables.summary(methods, metric, ".1%" if metric == figures.SUCCESS else ".3g")
     }
     made |= {"pairs": tables.pairs(methods, metric)} if is_paired else {}
-    for name, suffix in itertools.product([*drawn, "pairs"], ["png", "pdf", "md", "csv", "tex"]):
-        if is_again:  # or an earlier comparison's file could pass for part of this one
+    if (out / "comparison.md").exists():  # its files could pass for part of this one
+        suffixes = "png", "pdf", "md", "csv", "tex"
+        for name, suffix in itertools.product([*drawn, "pairs"], suffixes):
             (out / f"{name}.{suffix}").unlink(missing_ok=True)
     for name, table in made.items():
         table.write(out / name)

@@ -103,17 +103,23 @@ def checksum(examples: Iterable[Example]) -> int:
     return total
 
 
+def common_start(sequences: Sequence[Host], most: int) -> Host:
+    """The tokens that all start with, up to `most` of them."""
+    first = sequences[0]
+    for tokens in sequences:
+        most = np.flatnonzero(tokens[:most] != first[:most]).min(initial=most)
+    return first[:most]
+
+
 class Dataset:
     """Examples of any lengths. What all start with is the prefix, which a batch computes once."""
 
     def __init__(self, examples: Sequence[Example]) -> None:
-        self._examples, first = examples, examples[0].tokens
-        shared = min(int(np.argmax(turn >= 0)) for _, turn in examples) - 1  # leaves some context
-        for tokens, _ in examples:
-            shared = np.flatnonzero(tokens[:shared] != first[:shared]).min(initial=shared)
-        self.prefix = first[:shared]
+        self._examples = examples
+        most = min(int(np.argmax(turn >= 0)) for _, turn in examples) - 1  # leaves some context
+        self.prefix = common_start([tokens for tokens, _ in examples], most)
         self.most_turns = max(int(turn[-1]) for _, turn in examples) + 1
-        longest = max(len(tokens) for tokens, _ in examples) - shared
+        longest = max(len(tokens) for tokens, _ in examples) - len(self.prefix)
         self._width = -(-longest // 32) * 32  # so that similar datasets share what they compile
 
     def __len__(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host
+from turnax.experiments.data.examples import common_start
 from turnax.experiments.devices import Devices
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.engine import Engine
@@ -25,18 +26,16 @@ def complete(
     fitting = [i for i, context in enumerate(contexts) if len(context) < model.context_length]
     if not fitting:
         return texts
-    first, lengths = contexts[fitting[0]], [len(contexts[i]) for i in fitting]
-    shared = min(lengths) - 1
-    for i in fitting:
-        shared = np.flatnonzero(contexts[i][:shared] != first[:shared]).min(initial=shared)
-    width = int(max(lengths) - shared + turn_tokens)
+    lengths = [len(contexts[i]) for i in fitting]
+    prefix = common_start([contexts[i] for i in fitting], min(lengths) - 1)
+    width = max(lengths) - len(prefix) + turn_tokens
     size = min(parallel or rows_that_fit(model.arch, width, devices), len(fitting))
-    engine = Engine(model.arch, first[:shared], size, width, devices)
+    engine = Engine(model.arch, prefix, size, width, devices)
     engine.open(variables)
     for start in range(0, len(fitting), size):
         batch = fitting[start : start + size]
         room = [min(turn_tokens, model.context_length - len(contexts[i])) for i in batch]
-        unread = [contexts[i][shared:].tolist() for i in batch]
+        unread = [contexts[i][len(prefix) :].tolist() for i in batch]
         for i, said in zip(batch, _speak(engine, model, unread, room), strict=True):
             texts[i] = model.chat.decode(said)
     engine.close()
