@@ -85,6 +85,9 @@ class Environment:
     claims: tuple[str, ...] = ()  # the answer's fields that repeat what a tool showed
     hardened: dict[str, Any] | None = None  # the options to change, to close its shortcuts
     space: TaskSpace | None = None  # for tasks to evolve in
+    # Where the world moves on by itself, an invalid message is played as this tool, which the
+    # agent is not offered. Otherwise stalling with invalid messages would stop the clock.
+    idle_tool: int | None = None
 
     @property
     def max_parameters(self) -> int:

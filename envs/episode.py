@@ -52,12 +52,15 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
     """Plays a turn, and returns the episode, the observation and the reward.
 
     A turn is paid the change in the episode's reward, so the return is right wherever the episode
-    is cut off. One with an error is counted and changes nothing else. One after the end changes
+    is cut off. One with an error is counted, and time passes in it. One after the end changes
     nothing at all.
     """
     live = ~is_over(env, episode)
     acts = live & (turn.error == ABSENT)
-    state, observation, happened, done, noted = env.step(episode.state, turn.call)
+    call, moves = turn.call, acts
+    if env.idle_tool is not None:
+        call, moves = call._replace(tool=jnp.where(acts, call.tool, env.idle_tool)), live
+    state, observation, happened, done, noted = env.step(episode.state, call)
     said = Events(
         turns=1,
         calls=acts & (happened.answers == 0),
@@ -70,7 +73,7 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
         details=jax.tree.map(jnp.zeros_like, happened.details),
     )
     events = jax.tree.map(
-        lambda total, a, b: total + acts * jnp.float32(a) + live * jnp.float32(b),
+        lambda total, a, b: total + moves * jnp.float32(a) + live * jnp.float32(b),
         *(episode.events, happened, said),
     )
     refused = happened.failed_calls, happened.disallowed_calls, happened.unconfirmed_writes
@@ -82,15 +85,15 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
     }
     due = jnp.round(jnp.float32(env.reward(events).value) / _CENT) * _CENT
     new = Episode(
-        state=jax.tree.map(lambda new, old: jnp.where(acts, new, old), state, episode.state),
+        state=jax.tree.map(lambda new, old: jnp.where(moves, new, old), state, episode.state),
         events=events,
         paid=due,
         audit=audit,
         erred=jnp.where(live, erred, episode.erred),
         bad_calls=episode.bad_calls + (live & ~acts),
-        terminated=episode.terminated | (acts & done),
+        terminated=episode.terminated | (moves & done),
     )
-    return new, jnp.append(jnp.where(acts, observation, ABSENT), turn.error), due - episode.paid
+    return new, jnp.append(jnp.where(moves, observation, ABSENT), turn.error), due - episode.paid
 
 
 def is_over(env: Environment, episode: Episode) -> jax.Array:

@@ -31,4 +31,5 @@ class Game(CostOptions):
             verify=rules.verify,
             demonstrators=DEMONSTRATORS,
             space=tasks.space(),
+            idle_tool=rules.IDLE,
         )

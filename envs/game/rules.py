@@ -24,6 +24,7 @@ ENEMIES = RIFLEMAN, GUNNER, SNIPER, TANK = range(4)
 MEDKIT, BANDAGE, OTHER_ITEM = range(3)
 TO_ALLY, TO_COVER = range(2)
 STATUS, SMOKE, CHECK, MOVE, USE, VEHICLE, DETOUR, FIRE = range(8)
+IDLE = 8  # what an invalid call does: time passes, and nothing else
 
 TOOLS = (
     Tool("query_status", "Report the ally, your item and the enemy."),
@@ -196,7 +197,7 @@ def step(state: State, call: Call) -> Transition:
         "moved": moved,
         "smoke is up": smokes,
         "enemy pinned": pins,
-        "nothing happened": (tool != STATUS) & (tool != CHECK),
+        "nothing happened": (tool != STATUS) & (tool != CHECK) & (tool != IDLE),
     }
     status = {
         "ally_hp": state.ally_hp // _UNIT,

@@ -144,7 +144,7 @@ def test_turns_spelled_in_symbols_are_read_as_their_text_is(name):
             assert (read.call.arguments[i] == expected.call.arguments).all()
 
 
-def test_a_bad_call_gives_an_error_observation_and_changes_nothing(name):
+def test_a_bad_call_gives_an_error_observation_and_only_lets_time_pass(name):
     env = make(name)
     tool = next(tool for tool in env.declaration.tools if tool.parameters)
     key = tool.parameters[0].name
@@ -154,17 +154,25 @@ def test_a_bad_call_gives_an_error_observation_and_changes_nothing(name):
     for message in bad:
         env.reset(seed=0)
         before = env.episode.state
+        before = before._replace(ally_hp=before.ally_hp - 5) if name == "game" else before
         observation, reward, terminated, _, info = env.step(message)
         assert observation.startswith("error: ")
         assert (reward, terminated, info["metrics"]["valid_calls"]) == (0, False, 0)
         assert jax.tree.all(jax.tree.map(np.array_equal, env.episode.state, before))
 
 
-def test_bad_calls_end_at_the_turn_limit(name):
+def test_stalling_with_bad_calls_ends_and_pays_no_more_than_with_good_ones(name):
+    idle = {
+        "game": call("query_status"),
+        "sop": call("get_order", order_id="O1"),
+        "shop": call("list_orders"),
+        "ops": call("verify"),
+    }
     env = make(name)
-    env.reset(seed=0)
-    truncated = [env.step("?")[3] for _ in range(env.max_turns)]
-    assert truncated == [False] * (env.max_turns - 1) + [True]
+    for task in range(12):
+        bad, good = (play(env, [x] * env.max_turns, task) for x in ("?", idle[name]))
+        assert (bad.over, len(bad.messages)) == (True, len(good.messages))
+        assert bad.total <= good.total
 
 
 def test_the_expert_makes_no_mistake_that_the_checklist_counts(name):

@@ -83,3 +83,10 @@ def test_no_fixed_sequence_solves_more_than_35_percent():
         env.reset(seed=task, options={"task": task, "split": "eval"})
         solved += [env.step(message) for message in sequence][-1][-1]["success"]
     assert solved / env.num_eval_tasks == pytest.approx(rate, abs=0.04)
+
+
+def test_time_passes_on_an_invalid_call():
+    total, _, observations = play(*["?"] * 10)
+    assert (total, len(observations)) == (-2, 1 + 35 // 5)
+    assert observations[-1].startswith("result: ally died\nerror: ")
+    assert play(STATUS, SMOKE, "?", "?", "?", APPROACH)[1]["metrics"]["exposed_moves"] == 1
