@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import reprlib
 import sqlite3
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -197,7 +198,7 @@ class ToolEnv(BaseEnv):
                 raise
             return dict.fromkeys(parts, False)  # or a garbled answer would get the episode left out
         checks = checks if isinstance(checks, Mapping) else {"verify": checks}
-        return parts | {name: bool(x) and parts.get(name, True) for name, x in checks.items()}
+        return parts | {name: _passes(x) and parts.get(name, True) for name, x in checks.items()}
 
     def _metrics(self, events: Events) -> dict[str, float]:
         calls = self._current().calls
@@ -260,6 +261,13 @@ class ToolEnv(BaseEnv):
             raise ValueError(f"claims names {min(unknown)!r}, which is in no task's answer")
         if self._runner and len(self._runner.interface.parameters.get("properties", ())) != 1:
             raise ValueError("the tool that runs an answer takes one argument, the code")
+
+
+def _passes(check: Any) -> bool:
+    """`bool` would take NaN and "False" for true."""
+    if (isinstance(check, str) and check) or (isinstance(check, float) and check not in (0, 1)):
+        raise ValueError(f"verify must give True or False, not {reprlib.repr(check)}")
+    return bool(check)
 
 
 def _as_tool(function: Function | Tool) -> Tool:

@@ -5,7 +5,7 @@ from gymnasium.utils.env_checker import check_env
 
 from support.bank import bank
 from support.episodes import answer, call, demonstrate, play
-from turnax.envs import Code, Task, rewards
+from turnax.envs import Code, Task, ToolEnv, rewards
 
 LOOK, DONE = call("balance", account=1), answer(size="small")
 
@@ -123,3 +123,11 @@ def test_an_answer_in_sql_is_parsed_run_and_then_judged(source, total, gate):
 def test_python_is_checked_without_being_run():
     sources = "import sys; sys.exit(1)", "def f(:", "", "(" * 10_000, "\0"
     assert [Code("python", echo).is_valid(s) for s in sources] == [True, False, False, False, False]
+
+
+@pytest.mark.parametrize("verdict", ["False", float("nan"), {"check": "no"}])
+def test_a_verdict_that_is_not_true_or_false_is_no_success(verdict):
+    env = ToolEnv([], [Task("Say so.", {"a": 1})], verify=lambda attempt: verdict)
+    env.reset(seed=0)
+    with pytest.raises(ValueError, match="verify must give True or False"):
+        env.step(answer(a=1))
