@@ -5,9 +5,10 @@ first host alone writes. All of them must call these functions in the same order
 """
 
 import contextlib
+import io
+import json
 import logging
 import os
-import pickle
 import traceback
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _CHUNK = 2**18  # bytes in one exchange; one size, so that it compiles once
+_ARRAY = {"\0array": None}  # stands in JSON for the next array of a message
 
 
 class _SharedError(UserError):
@@ -63,12 +65,12 @@ def own_share(size: int) -> slice:
 
 
 def gather(value: T) -> list[T]:
-    """Every host's value."""
-    values = _exchange(value)
-    for index, other in enumerate(values):
-        if isinstance(other, UserError):
-            raise _SharedError(f"on host {index}: {other}")
-    return values
+    """Every host's value, which is JSON data and NumPy arrays. A tuple comes back as a list."""
+    messages = _exchange({"value": value})
+    for index, message in enumerate(messages):
+        if "error" in message:
+            raise _SharedError(f"on host {index}: {message['error']}")
+    return [message["value"] for message in messages]
 
 
 def from_first(value: T) -> T:
@@ -77,7 +79,7 @@ def from_first(value: T) -> T:
 
 
 def check_same(facts: dict[str, Any], advice: str = "") -> None:
-    first, *others = gather(facts)
+    first, *others = gather({name: str(fact) for name, fact in facts.items()})
     for index, other in enumerate(others, 1):
         for name in first | other:
             if first.get(name) != other.get(name):
@@ -100,7 +102,7 @@ def failing_together() -> Iterator[None]:
     except _SharedError:
         raise
     except UserError as error:
-        _exchange(UserError(str(error)))
+        _exchange({"error": str(error)})
         raise
 
 
@@ -112,7 +114,7 @@ def exiting_on_failure() -> Iterator[None]:
     """
     try:
         yield
-    except (Exception, KeyboardInterrupt) as error:
+    except BaseException as error:
         if isinstance(error, UserError) or jax.process_count() == 1:
             raise
         traceback.print_exc()
@@ -120,10 +122,33 @@ def exiting_on_failure() -> Iterator[None]:
         os._exit(1)
 
 
-def _exchange(value: Any) -> list[Any]:
+def encode(message: dict[str, Any]) -> bytes:
+    """A line of JSON, and then its arrays in NumPy's format. Reading that runs no code."""
+    arrays = io.BytesIO()
+
+    def set_aside(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        np.save(arrays, value, allow_pickle=False)
+        return _ARRAY
+
+    return json.dumps(message, default=set_aside).encode() + b"\n" + arrays.getvalue()
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    """Whatever follows the message is padding."""
+    stream = io.BytesIO(data)
+
+    def restore(value: dict[str, Any]) -> Any:
+        return np.load(stream, allow_pickle=False) if value == _ARRAY else value
+
+    return dict(json.loads(stream.readline(), object_hook=restore))
+
+
+def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
     if jax.process_count() == 1:
-        return [value]
-    data = pickle.dumps(value)  # the hosts of one job trust each other
+        return [message]
+    data = encode(message)
     size = int(process_allgather(np.int32(-(-len(data) // _CHUNK))).max())
     chunks = np.frombuffer(data.ljust(size * _CHUNK), np.uint8).reshape(size, _CHUNK)
-    return [pickle.loads(row.tobytes()) for row in np.hstack([*map(process_allgather, chunks)])]
+    return [decode(row.tobytes()) for row in np.hstack([*map(process_allgather, chunks)])]

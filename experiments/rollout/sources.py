@@ -101,7 +101,8 @@ class _OverHosts:
         # A host without a group plays a copy, to keep in step with the rest.
         places = np.arange(max(groups, jax.process_count())) % groups
         own = self._source(variables, request.take(places[hosts.own_share(len(places))]))
-        return concatenate(hosts.gather(own)).take(np.arange(groups * request.group_size))
+        shares = [Trajectory(*fields) for fields in hosts.gather(own)]
+        return concatenate(shares).take(np.arange(groups * request.group_size))
 
     def close(self) -> None:
         self._source.close()

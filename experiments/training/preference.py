@@ -10,7 +10,7 @@ from turnax.algos.trajectory import Host
 from turnax.algos.update import TrainState
 from turnax.experiments import hosts, seeding
 from turnax.experiments.data.collecting import Segment, collect_pairs
-from turnax.experiments.data.examples import Dataset, checksum, read_examples
+from turnax.experiments.data.examples import Dataset, Example, checksum, read_examples
 from turnax.experiments.errors import UserError
 from turnax.experiments.rollout.episode import Episode
 from turnax.experiments.rollout.players import demonstrator, policy_player
@@ -57,7 +57,7 @@ class PreferenceStage:
         assert reference is not None
         played, self._budget = ([], {}) if self._read else played_pairs(self._agent, reference)
         sides = hosts.from_first([side.example() for pair in played for side in pair])
-        self._data = Dataset(self._read + sides)
+        self._data = Dataset([*self._read, *map(Example._make, sides)])
         if self._algo.loss == "dmpo" and self._data.most_turns == 1:
             _log.warning("warning: no side of a pair trains more than one turn, so DMPO is DPO")
 

@@ -41,7 +41,8 @@ class SFT:
         own, general = read_files(agent)
         self._files = checksum(own + general)
         hosts.check_same({"the checksum of the sft data": self._files})
-        own += hosts.from_first([self._example(segment) for segment in demonstrations(agent)])
+        played = hosts.from_first([self._example(segment) for segment in demonstrations(agent)])
+        own += map(Example._make, played)
         self._data, self._sizes = Dataset(own + general), (len(own), len(general))
 
     def begin(self, reference: Variables | None) -> Memory:

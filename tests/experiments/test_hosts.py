@@ -1,16 +1,18 @@
 """Two processes on loopback, against one."""
 
+import io
 import os
 import socket
 import subprocess
 
 import jax
+import numpy as np
 import optax
 import pytest
 
 from support.models import relative_error
 from support.runs import TOY, TOYS, TURNAX, reproducible
-from turnax.experiments import evaluate, load_config, train
+from turnax.experiments import evaluate, hosts, load_config, train
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
@@ -92,3 +94,16 @@ def test_a_mistake_on_one_host_stops_both(tmp_path, theirs, message):
 def test_bad_cluster_flags_are_explained(tmp_path, capsys, flags, message):
     assert main(["train", "game", "--out", str(tmp_path), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_hosts_exchange_json_and_arrays_and_nothing_that_runs():
+    sent = {"value": [np.arange(6, dtype=np.int8).reshape(2, 3), {"é\n": np.float32(0.5)}, None]}
+    array, *rest = hosts.decode(hosts.encode(sent) + b"  ")["value"]
+    assert (array.tolist(), array.dtype, rest) == (
+        [[0, 1, 2], [3, 4, 5]],
+        "int8",
+        sent["value"][1:],
+    )
+    np.save(pickled := io.BytesIO(), np.array([{}]))
+    with pytest.raises(ValueError, match="allow_pickle"):
+        hosts.decode(hosts.encode({"value": array}).split(b"\n")[0] + b"\n" + pickled.getvalue())
