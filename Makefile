@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Extras to install, such as `make test EXTRAS=dev,parity` or `make demo EXTRAS=dev,cuda`.
-EXTRAS ?= dev
+# Extras to install, such as `make test EXTRAS=dev,parity` or `make demo EXTRAS=cuda`.
+# The demo needs none, and the other targets need the development tools.
+EXTRAS ?= $(if $(filter-out demo,$(MAKECMDGOALS)),dev)
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRAS)
 
@@ -24,5 +25,5 @@ lint: $(INSTALLED)
 
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
 	touch $@

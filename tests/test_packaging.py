@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -28,3 +29,13 @@ def test_the_wheel_holds_every_source_file_and_runs_from_elsewhere(tmp_path):
     use = "import turnax.experiments as t; t.load_config('game'); print(t.__file__)"
     where = subprocess.check_output([sys.executable, "-c", use], cwd=tmp_path / "site", text=True)
     assert where.startswith(str(tmp_path / "site"))
+
+
+def test_the_demo_installs_no_development_tools():
+    def commands(target):
+        environment = {"PATH": os.environ["PATH"]}
+        command = ["make", "--dry-run", "--always-make", target]
+        return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+
+    assert "--editable '.'" in commands("demo")
+    assert "--editable '.[dev]'" in commands("test")
