@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 from pathlib import Path
@@ -8,14 +9,18 @@ import pytest
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the suite compiles far more than it computes
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones refuse the flag
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # compiles 3 times as fast
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones refuse the first flag
+    os.environ["XLA_FLAGS"] = (  # these compile about 3 times as fast
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "jax")
 )
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # which only a profiler would read
+gc.set_threshold(100_000, 20, 100)  # tracing makes many objects, and full collections are slow
 
 
 @pytest.fixture(scope="session")

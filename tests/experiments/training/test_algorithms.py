@@ -21,6 +21,8 @@ def test_each_algorithm_trains_through_the_games_gymnasium_view(quick_run, tmp_p
         f"policy={quick_run}",
         "sft.steps=0",
         "steps=3",
+        "eval.pass_k=0",
+        "monitor.tasks=0",
     )
     config = quick_config(
         *overrides, "checkpoint_every=9", "preference.tasks=16", "preference.batch_size=8"
