@@ -74,13 +74,17 @@ def select_tasks(
     low: ArrayLike = 0.2,
     high: ArrayLike = 0.75,
     hard_weight: ArrayLike = 0.25,
+    mastered_weight: ArrayLike = 0.0,
 ) -> jax.Array:
     """Draws `size` tasks, each at most once unless the pool is smaller than that.
 
     Tasks in the band and unknown ones have weight 1, those below it `hard_weight`, and mastered
-    ones 0. Tasks of weight 0 are drawn only when no others are left.
+    ones `mastered_weight`. Tasks of weight 0 are drawn only when no others are left.
+
+    The published rule drops mastered tasks, and its probes show when one has been forgotten.
+    Without probes nothing does, so give them a weight above 0.
     """
     kind = classify_tasks(state, low=low, high=high)
-    weight = jnp.where(kind["mastered"], 0.0, jnp.where(kind["hard"], hard_weight, 1.0))
+    weight = jnp.select([kind["mastered"], kind["hard"]], [mastered_weight, hard_weight], 1.0)
     score = jnp.maximum(jnp.log(weight), _LAST_RESORT) + jax.random.gumbel(key, weight.shape)
     return jnp.resize(jax.lax.top_k(score, min(size, score.size))[1], (size,))

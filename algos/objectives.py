@@ -22,7 +22,8 @@ class Targets(NamedTuple):
     """What an objective knows about each token. An episode is one row here, even if split."""
 
     turn: jax.Array  # −1 where the token is not trained
-    old_logp: jax.Array | None = None
+    old_logp: jax.Array | None = None  # the trainer's, under the weights that sampled
+    sampler_logp: jax.Array | None = None  # what the sampler reported; only measured against
     advantages: jax.Array | None = None
     ref_logp: jax.Array | None = None
     followed: jax.Array | None = None  # tokens whose clipping is measured apart
@@ -65,6 +66,10 @@ class PolicyGradient(struct.PyTreeNode):
     reduction: Callable[..., Ratio]  # (per_token, mask) -> (total, count)
     kl_coef: float = 0.0
     kl_estimator: KLEstimator = struct.field(pytree_node=False, default="k2")
+    # The weights are still those that sampled, so `logp` itself is the old log-prob.
+    on_policy: bool = False
+    # Whether a token without a gradient is a clipped one. A loss with other terms breaks that.
+    measures_clipping: bool = struct.field(pytree_node=False, default=True)
 
     def loss(self, logp: jax.Array, targets: Targets) -> Ratio:
         per_token = self._token_loss(logp, targets)
@@ -74,28 +79,31 @@ class PolicyGradient(struct.PyTreeNode):
         return self.reduction(per_token, targets.mask)
 
     def measure(self, logp: jax.Array, targets: Targets) -> Measurements:
-        assert targets.old_logp is not None
-        ratio, gap = importance_ratio(logp, targets.old_logp), jnp.abs(logp - targets.old_logp)
-        # Whatever the loss, a token is clipped if it has an advantage and gets no gradient.
-        gradient = jax.grad(lambda x: self._token_loss(x, targets).sum(where=targets.mask))(logp)
-        values = {
-            "clip_frac": (gradient == 0) & (targets.advantages != 0),
-            "ratio_min": ratio,
-            "ratio_max": ratio,
-            "sampler_kl": kl_penalty(targets.old_logp, logp, estimator="k3"),
-            "logp_gap": gap,
-            "logp_gap_max": gap,
-        }
+        ratio = importance_ratio(logp, self._old_logp(logp, targets))
+        values = {"ratio_min": ratio, "ratio_max": ratio}
+        if targets.sampler_logp is not None:
+            values["sampler_kl"] = kl_penalty(targets.sampler_logp, logp, estimator="k3")
+            values["logp_gap"] = values["logp_gap_max"] = jnp.abs(logp - targets.sampler_logp)
         if targets.ref_logp is not None:
             values["kl"] = kl_penalty(logp, targets.ref_logp, estimator="k3")
         measured = {name: (value, targets.mask) for name, value in values.items()}
+
+        gradient = jax.grad(lambda x: self._token_loss(x, targets).sum(where=targets.mask))(logp)
+        clipped = (gradient == 0) & (targets.advantages != 0)
+        counted = targets.mask & self.measures_clipping  # a mean over no tokens is logged as null
+        measured["clip_frac"] = clipped, counted
         if targets.followed is not None:
-            rewarded = targets.mask & targets.followed & (jnp.asarray(targets.advantages) > 0)
-            measured["train/token/clip_frac"] = gradient == 0, rewarded
+            rewarded = counted & targets.followed & (jnp.asarray(targets.advantages) > 0)
+            measured["train/token/clip_frac"] = clipped, rewarded
         return measured
 
     def _token_loss(self, logp: jax.Array, targets: Targets) -> jax.Array:
-        return self.token_loss(logp, targets.old_logp, targets.advantages, mask=targets.mask)
+        old_logp = self._old_logp(logp, targets)
+        return self.token_loss(logp, old_logp, targets.advantages, mask=targets.mask)
+
+    def _old_logp(self, logp: jax.Array, targets: Targets) -> jax.Array:
+        assert targets.old_logp is not None
+        return jnp.where(self.on_policy, jax.lax.stop_gradient(logp), targets.old_logp)
 
 
 class Preference(struct.PyTreeNode):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Host = NDArray[Any]  # an array in host memory
+LARGEST_REWARD = 1e18  # float32 can square that
 
 
 class End(enum.IntEnum):
@@ -37,6 +38,7 @@ class Trajectory(NamedTuple):
     success: Host  # [episodes] the verifier's verdict
     end: Host  # [episodes] an `End`
     task: Host  # [episodes]
+    truncated_turns: Host  # [episodes] how many of its turns a token limit cut short
     metrics: dict[str, Host]  # [episodes] each; NaN where an episode did not report one
 
     @property

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from turnax.experiments.report.page import write_report as write_report
     from turnax.experiments.runs.export import export as export
     from turnax.experiments.runs.metrics_log import read_metrics as read_metrics
+    from turnax.experiments.self_test.running import selftest as selftest
     from turnax.experiments.serving.serve import serve as serve
     from turnax.experiments.sweeps.running import sweep as sweep
     from turnax.experiments.training.collect import collect as collect
@@ -38,6 +39,7 @@ _HOMES = {
     "export": "runs.export",
     "load_config": "config.loading",
     "read_metrics": "runs.metrics_log",
+    "selftest": "self_test.running",
     "serve": "serving.serve",
     "shadow": "release.shadow",
     "sweep": "sweeps.running",

@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 from turnax.experiments.errors import UserError
 
+_PROVIDER_KEYS = {"api.openai.com": "OPENAI_API_KEY", "api.anthropic.com": "ANTHROPIC_API_KEY"}
+
 
 def is_loopback(name: str) -> bool:
     try:
@@ -26,3 +28,9 @@ def checked_url(url: str, what: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and is_plain:
             return url.rstrip("/")
     raise UserError(f"{what} must be http://HOST:PORT/PATH or https://..., with no login or query")
+
+
+def key_variable_of(url: str) -> str | None:
+    """The variable that holds the key of the provider at this address, if it is a provider's."""
+    parts = urlsplit(url)
+    return _PROVIDER_KEYS.get(parts.netloc.lower()) if parts.scheme == "https" else None

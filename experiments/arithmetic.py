@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from turnax.algos.policy.architecture import Architecture, Arithmetic, FusedAttention, Precision
-from turnax.algos.policy.attention import KV, attend
+from turnax.algos.policy.attention import KV
 from turnax.algos.policy.fused_attention import attend_fused
 from turnax.algos.policy.transformer import causal
+from turnax.algos.trajectory import Host
 from turnax.experiments.config.schema import Config
 from turnax.experiments.devices import Devices
 from turnax.experiments.errors import describe
@@ -53,30 +56,45 @@ def cpu_flags() -> frozenset[str]:
     return frozenset()
 
 
-def _try_kernel(arch: Architecture, how: Arithmetic, device: Any) -> str | None:
-    """Kernels refuse some head sizes, devices and drivers, and only say so when they run."""
+def attention_error(
+    kernel: Callable[..., jax.Array], arch: Architecture, how: Arithmetic, device: Any
+) -> float:
+    """How far a kernel's result and gradients are from plain attention's, in relative norm."""
     tokens, rng = 160, np.random.default_rng(0)
     queries = rng.standard_normal((1, tokens, arch.heads, arch.head_dim), np.float32)
     pools = rng.standard_normal((2, 2, arch.kv_heads, tokens, arch.head_dim), np.float32)
     inputs = jax.device_put((queries, KV(*pools[0]), KV(*pools[1])), device)
 
-    def run(attention: Any) -> Any:
-        def both_ways(queries: jax.Array, pool: KV, prefix: KV) -> Any:
-            view = causal(queries[0, :, 0, 0]).view
-            out, backward = jax.vjp(
-                lambda q, own, shared: attention(q, own, view, shared, how),
-                *(queries, pool, prefix),
-            )
-            return out, backward(queries)
+    def tried(queries: jax.Array, pool: KV, prefix: KV) -> jax.Array:
+        return kernel(queries, pool, causal(queries[0, :, 0, 0]).view, prefix, how)
 
-        return jax.tree.leaves(jax.device_get(jax.jit(both_ways)(*inputs)))
+    def plain(queries: jax.Array, pool: KV, prefix: KV) -> jax.Array:
+        keys, values = (
+            jnp.repeat(jnp.hstack(pair), arch.heads // arch.kv_heads, axis=0)
+            for pair in zip(prefix, pool, strict=True)
+        )
+        scores = jnp.einsum("qhd,hkd->hqk", queries[0], keys, precision="highest")
+        visible = np.tri(tokens, 2 * tokens, tokens, dtype=bool)
+        weights = jax.nn.softmax(scores * arch.head_dim**-0.5, where=visible)
+        return jnp.einsum("hqk,hkd->qhd", weights, values, precision="highest")[None]
 
+    def run(attention: Callable[..., jax.Array]) -> list[Host]:
+        def both_ways(*inputs: Any) -> Any:
+            out, backward = jax.vjp(attention, *inputs)
+            return out, backward(inputs[0])
+
+        return list(jax.tree.leaves(jax.device_get(jax.jit(both_ways)(*inputs))))
+
+    pairs = zip(run(tried), run(plain), strict=True)
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+
+
+def _try_kernel(arch: Architecture, how: Arithmetic, device: Any) -> str | None:
+    """Kernels refuse some head sizes, devices and drivers, and only say so when they run."""
     try:
-        results = run(attend_fused)
+        agrees = attention_error(attend_fused, arch, how, device) < 0.05
     except Exception as error:  # each layer between here and the driver has its own kinds
         return describe(error)
-    pairs = zip(results, run(attend), strict=True)
-    agrees = all(np.linalg.norm(a - b) < 0.05 * np.linalg.norm(b) for a, b in pairs)
     return None if agrees else "its results differ from plain attention's"
 
 

@@ -4,9 +4,15 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
 
+from turnax.experiments.redaction import redacted
+
 
 class UserError(Exception):
     """Bad input. The command line prints the message, with no traceback, and exits 2."""
+
+
+# What to catch around a user's code. `sys.exit()` there must not end turnax as if all were well.
+USER_CODE_ERRORS = Exception, SystemExit
 
 
 @contextlib.contextmanager
@@ -28,6 +34,7 @@ def suggestion(given: object, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
 
-def describe(error: BaseException) -> str:
-    """An exception from someone else's code, on one line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+def describe(error: BaseException, keys: Iterable[str] = ()) -> str:
+    """An exception from someone else's code, on one line and without these keys."""
+    said = f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
+    return f"{type(error).__name__}: {' '.join(redacted(said, keys).split())[:300]}"

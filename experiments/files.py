@@ -1,8 +1,12 @@
 """Reading users' files, and writing files that are either whole or absent."""
 
 import contextlib
+import errno
+import hashlib
 import json
+import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +15,47 @@ from typing import Any, TextIO
 from turnax.experiments.errors import UserError
 
 PARTIAL = ".partial"  # the suffix of anything that is still being written
+_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
+
+
+def local_path(path: str | Path) -> Path:
+    """A place to write to. `Path` would take a URL for a folder with a colon in its name."""
+    if url := re.match(r"([A-Za-z][\w+.-]+):/", str(path)):
+        raise UserError(
+            f"cannot write to {url[1]}:// URLs. Name a local path, or mount the bucket as one."
+        )
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+@contextlib.contextmanager
+def naming_disk_errors(place: Path | str, advice: str = "") -> Iterator[None]:
+    """Turns a full or read-only disk into a `UserError`, whichever library met it.
+
+    tensorstore and safetensors do not raise `OSError`, but they quote the system's message.
+    """
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        causes = (cause for cause in map(os.strerror, _DISK_ERRORS) if cause in str(error))
+        if (cause := next(causes, None)) is None:
+            raise
+        raise UserError(f"cannot write to {place}: {cause}. {advice}".strip()) from error
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def finite(value: Any) -> Any:
+    """Plain data with None in place of NaN and infinity, which JSON does not have."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextlib.contextmanager
@@ -70,6 +115,10 @@ def write_text(path: Path, text: str) -> None:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(finite(value), indent=1) + "\n")
 
 
 def remove(path: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from turnax.experiments.errors import UserError, describe, suggestion
+from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe, suggestion
 
 
 def is_plugin(name: str) -> bool:
@@ -48,12 +48,12 @@ def _module(path: Path, modified: int) -> ModuleType:
     name = f"turnax_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
-    assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that the file can import its neighbours
     try:
-        spec.loader.exec_module(module)
-    except Exception as error:
+        # Not from a .pyc, which misses an edit of the same length within the same second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except USER_CODE_ERRORS as error:
         raise UserError(f"running {path} failed: {describe(error)}") from error
     return module

@@ -1,13 +1,15 @@
 """The `turnax` command: its arguments, and how it ends."""
 
 import argparse
+import contextlib
 import difflib
 import io
 import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="turnax: %(message)s")
     logging.getLogger("turnax").setLevel(logging.DEBUG if args.debug else logging.INFO)
     from turnax.experiments import UserError
+    from turnax.experiments.files import naming_disk_errors
 
     try:
-        return int(args.run(args) or 0)
+        with naming_disk_errors("the disk"), _refusing_exits():
+            return int(args.run(args) or 0)
     except UserError as error:
         if args.debug:
             raise
@@ -33,6 +37,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("turnax: interrupted", file=sys.stderr)
         return 130
+
+
+@contextlib.contextmanager
+def _refusing_exits() -> Iterator[None]:
+    """Only a user's code calls `sys.exit` in a command, and its status could read as success."""
+    from turnax.experiments import UserError
+
+    try:
+        yield
+    except SystemExit as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"{where.filename}, line {where.lineno}, called sys.exit({error.code!r})"
+        ) from error
 
 
 def _parsers() -> dict[str, argparse.ArgumentParser]:
@@ -47,12 +65,17 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         return parser
 
     overrides: dict[str, Any] = {"nargs": "*", "default": [], "metavar": "key=value"}
-    checkpoint: dict[str, Any] = {"metavar": "NAME", "help": "such as rl-0 (default: the latest)"}
+    checkpoint: dict[str, Any] = {
+        "metavar": "NAME",
+        "help": "best, or one such as rl-0 (default: the latest)",
+    }
+    accept: dict[str, Any] = {"action": "store_true", "help": "resume though your code has changed"}
 
     parser = command("train", commands.run_train, "Train. The same command again resumes.")
     parser.add_argument("config", metavar="PRESET|FILE.yaml")
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME")
+    parser.add_argument("--accept-changes", **accept)
     group = parser.add_argument_group("several hosts, each given the same command")
     group.add_argument("--distributed", action="store_true", help="on Slurm or a TPU pod")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: host 0's address")
@@ -68,7 +91,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         "--policy",
         "--checkpoint",
         metavar="NAME",
-        help="a checkpoint such as rl-0, base, expert, another run, a model, or MODEL@URL "
+        help="a checkpoint such as rl-0, best, base, expert, another run, a model, or MODEL@URL "
         "(default: the latest checkpoint)",
     )
     parser.add_argument(
@@ -92,6 +115,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         "--shard", type=_shard, default=(0, 1), metavar="I/N", help="every Nth point"
     )
     parser.add_argument("--workers", **workers)
+    parser.add_argument("--accept-changes", **accept)
 
     parser = command("compare", commands.run_compare, "Draw and tabulate runs against each other.")
     parser.add_argument("folders", nargs="+", metavar="DIR")
@@ -109,6 +133,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("--seeds", type=int, metavar="N", help="at least 5, the default")
     parser.add_argument("--toy", action="store_true", help="only show that it runs")
     parser.add_argument("--workers", **workers)
+    parser.add_argument("--accept-changes", **accept)
 
     parser = command("serve", commands.run_serve, "Answer an agent's API calls, and record them.")
     parser.add_argument("policy", nargs="?", metavar="DIR|MODEL")
@@ -167,6 +192,11 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         "--recorded", action="store_true", help="time its rollouts, hosted and through the server"
     )
     parser.add_argument("--trace", type=Path, metavar="DIR", help="write JAX's profile there")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+    parser = command(
+        "selftest", commands.run_selftest, "Check turnax on these devices. It exits 1 on a failure."
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parsers
 

@@ -13,8 +13,10 @@ from typing import Any
 def run_train(args: argparse.Namespace) -> None:
     from turnax.experiments import hosts, load_config, train
     from turnax.experiments.analysis.alarms import Watch
+    from turnax.experiments.files import local_path
+    from turnax.experiments.runs.folder import RunFolder
 
-    out = args.out or Path("runs", Path(args.config).stem)
+    out = local_path(args.out or Path("runs", Path(args.config).stem))
     config, cluster = (
         load_config(args.config, args.overrides),
         (args.coordinator, args.hosts, args.host_index),
@@ -24,7 +26,7 @@ def run_train(args: argparse.Namespace) -> None:
     else:  # only the first host would write to it, and hosts must compile alike
         _keep_compilations()
     with hosts.exiting_on_failure():
-        rows = train(config, out)
+        rows = train(config, out, accept_changes=args.accept_changes)
     if not hosts.is_first():
         return
     with contextlib.suppress(OSError):
@@ -32,13 +34,16 @@ def run_train(args: argparse.Namespace) -> None:
     evaluated = [row for row in rows if "eval/success" in row]
     for row in [row for row in evaluated[:-1] if row["step"] == 0] + evaluated[-1:]:
         metrics = {name.removeprefix("eval/"): value for name, value in row.items()}
-        print(f"{row['stage']} step {row['step']}: {_success(metrics)}")
+        print(
+            f"{row['stage']} step {row['step']}: {_success(metrics, RunFolder(out).evaluated_on())}"
+        )
     if rows and rows[-1]["stage"] == "judge":
         figures = {k.removeprefix("judge/"): x for k, x in rows[-1].items() if "judge/" in k}
         shown = (f"{k.replace('_', ' ')} {x:.4g}" for k, x in figures.items() if x is not None)
         print(f"The judge, on held-out episodes: {', '.join(shown)}.")
-    for alarm in Watch(rows).alarms.values():
-        print(alarm)
+    for alarm in sorted(Watch(rows).alarms.values(), key=lambda alarm: alarm.kind == "collapse"):
+        if alarm.is_on or alarm.kind != "collapse":
+            print(alarm)
     print(f"The run is in {out}, with its curve in learning_curve.png. See `turnax report {out}`.")
 
 
@@ -58,7 +63,7 @@ def run_eval(args: argparse.Namespace) -> int:
                 args.folder, args.overrides, against=args.against, record=args.record, **shared
             )
     lines = shadow_lines if args.shadow else checklist_lines
-    print(json.dumps(result) if args.json else "\n".join(lines(result)))
+    print(_as_json(result) if args.json else "\n".join(lines(result)))
     return 1 if result.get("gate") and not result["gate"]["passed"] else 0
 
 
@@ -73,7 +78,8 @@ def run_sweep(args: argparse.Namespace) -> int:
 
     out = args.out or Path("runs", Path(args.file).stem)
     _keep_compilations()
-    errors = sweep(args.file, out, args.overrides, shard=args.shard, workers=args.workers)
+    options = {key: getattr(args, key) for key in ("shard", "workers", "accept_changes")}
+    errors = sweep(args.file, out, args.overrides, **options)
     failed = [name for name, error in errors.items() if error]
     print(f"{len(errors) - len(failed)} of {len(errors)} points are finished, in {out}.")
     for name in failed:
@@ -95,7 +101,8 @@ def run_reproduce(args: argparse.Namespace) -> None:
     script = importlib.import_module(f"turnax.scripts.reproductions.{args.name.replace('-', '_')}")
     out = args.out or Path("runs", args.name + "-toy" * args.toy)
     _keep_compilations()
-    result = reproduce(script.study, out, seeds=args.seeds, toy=args.toy, workers=args.workers)
+    options = {key: getattr(args, key) for key in ("seeds", "toy", "workers", "accept_changes")}
+    result = reproduce(script.study, out, **options)
     print(f"{describe(result)}\nThe figure and result.json are in {out}.")
 
 
@@ -129,7 +136,7 @@ def run_check_env(args: argparse.Namespace) -> int:
             args.env, args.overrides, spec=args.spec, calls=args.calls, tasks=args.tasks
         )
     if args.json:
-        print(json.dumps(report))
+        print(_as_json(report))
     else:
         print("{tasks} tasks, {eval_tasks} of them held out, and {tools} tools.".format(**report))
         for name, own in report["baselines"].items():
@@ -146,7 +153,7 @@ def run_check_data(args: argparse.Namespace) -> None:
 
     summary = check_data(args.file, row=args.row)
     if args.json:
-        print(json.dumps(summary))
+        print(_as_json(summary))
         return
     print(f"Row {args.row}, with + before the text that is trained:\n\n{summary.pop('example')}\n")
     shapes = ", ".join(f"{name} ({rows:,} rows)" for name, rows in summary.pop("shapes").items())
@@ -178,7 +185,7 @@ def run_bench(args: argparse.Namespace) -> None:
     timed = measure_recorded if args.recorded else measure
     figures = timed(find_workload(args.workload), args.overrides, args.steps, args.trace)
     if args.json:
-        print(json.dumps(figures))
+        print(_as_json(figures))
         return
     for name, value in figures.items():
         values = value if isinstance(value, list) else [value]
@@ -187,15 +194,43 @@ def run_bench(args: argparse.Namespace) -> None:
             print(f"{name.replace('_', ' '):<28}{', '.join(shown)}")
 
 
+def run_selftest(args: argparse.Namespace) -> int:
+    from turnax.experiments import selftest
+
+    def show(check: dict[str, Any]) -> None:
+        line = f"{'ok' if check['passed'] else 'FAILED':<8}{check['name']}: {check['detail']}"
+        print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
+
+    result = selftest(on_check=show)
+    if args.json:
+        print(_as_json(result))
+    else:
+        failed = sum(not check["passed"] for check in result["checks"])
+        verdict = f"{failed} of {len(result['checks'])} checks FAILED" if failed else "All passed"
+        print(f"{verdict} in {result['seconds']:.0f} s, on {', '.join(result['devices'])}.")
+        if speed := result["speed"]:
+            rate = f"{speed['tokens_per_second']:,.0f} tokens a second"
+            print(f"Speed: {speed['step_seconds']:.2f} s a step of {speed['workload']}, or {rate}.")
+    return 0 if result["passed"] else 1
+
+
+def _as_json(value: Any) -> str:
+    from turnax.experiments.files import finite
+
+    return json.dumps(finite(value))
+
+
 def _keep_compilations() -> None:
     from turnax.experiments.compilation_cache import use_compilation_cache
 
     use_compilation_cache()
 
 
-def _success(m: dict[str, Any]) -> str:
+def _success(m: dict[str, Any], evaluated_on: str) -> str:
+    from turnax.experiments.evaluation.held_out import lost_note
+
     text = f"success {m['success']:.1%} [{m['success_low']:.1%}, {m['success_high']:.1%}]"
-    text += f" on {m['tasks']} tasks"
+    text += f" on {m['tasks']} {evaluated_on.removeprefix('held-out ')}{lost_note(m)}"
     if m.get("gain") is not None:
         gain, low, high = (100 * m[name] for name in ("gain", "gain_low", "gain_high"))
         text += f", a change of {gain:+.1f} [{low:+.1f}, {high:+.1f}] points since step 0"

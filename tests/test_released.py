@@ -71,3 +71,7 @@ def test_stored_recordings_and_episodes_are_read(stored):
     rows = map(json.loads, (stored / "sft.jsonl").read_text().splitlines())
     assert [(row["task"], row["reward"]) for row in rows] == [("rescue", 1), ("rescue", 0)]
     assert check_data(stored / "episodes.jsonl")["trajectories"] == 2
+
+
+def test_a_stored_default_does_not_send_a_providers_key_elsewhere(stored):
+    assert load_config(stored / "run/config.yaml").endpoint.key_variable is None

@@ -10,12 +10,18 @@ from typing import Any, Literal, NamedTuple
 from turnax.experiments.evaluation.failures import SIGNALS, fitting_signal
 
 Row = dict[str, Any]
-Kind = Literal["reward_hacking", "stall", "mastery"]
+Kind = Literal["reward_hacking", "stall", "mastery", "collapse"]
 
-TITLES = {"reward_hacking": "Reward hacking", "stall": "Stall", "mastery": "Mastery"}
+TITLES = {
+    "reward_hacking": "Reward hacking",
+    "stall": "Stall",
+    "mastery": "Mastery",
+    "collapse": "Collapse",
+}
 STALL_STEPS = 5  # in a row
 _MANY = 0.25  # with fewer groups that have no advantage, the two means differ by chance
 _MASTERED = 0.75  # of the groups with no advantage, the share that must be all-pass
+_FALL, _FALL_ERRORS = 0.1, 3.0  # the least collapse, as a share and in standard errors
 _FOOLED = (
     "The agent has learned to fool the judge. Train it again on this policy's episodes, or raise "
     "rl.judge.threshold."
@@ -53,11 +59,12 @@ class Alarm:
 
 
 class Watch:
-    """Reads a run's rows in order. Each stage starts afresh."""
+    """Reads a run's rows in order. Each stage starts afresh, but for the best success so far."""
 
     def __init__(self, rows: Iterable[Row] = (), rule: HackingRule = HackingRule()) -> None:  # noqa: B008
         self.alarms: dict[tuple[str, Kind], Alarm] = {}
         self._rule, self._stage = rule, None
+        self._scored: list[Row] = []  # of every stage
         for row in rows:
             self.see(row)
 
@@ -73,6 +80,9 @@ class Watch:
             rules = fooled_judge, hacking
             findings = (rule(self._evaluations, self._rule) for rule in rules)
             self._found["reward_hacking"] = next(filter(None, findings), None)
+        if _has(row, "eval/success"):
+            self._scored.append(row)
+            self._found["collapse"] = collapse(self._scored)
         if _has(row, "analysis/no_signal_groups", "analysis/all_pass_groups"):
             self._batches.append(row)
         if row["stage"] == "rl":
@@ -86,6 +96,40 @@ class Watch:
             if key in self.alarms:
                 self.alarms[key].is_on = finding is not None
         return {f"alarm/{kind}": int(bool(finding)) for kind, finding in self._found.items()}
+
+
+def training_success(row: Row) -> float | None:
+    """What the best checkpoint is chosen by: success on fixed training tasks.
+
+    A lost episode counts as a failure here, or a policy that crashes its environment could win.
+    """
+    if not _has(row, "monitor/success"):
+        return None
+    lost = row.get("monitor/lost_episodes", 0) / row.get("monitor/episodes", 1)
+    return float(row["monitor/success"] * (1 - lost))
+
+
+def collapse(evaluations: Sequence[Row]) -> Finding | None:
+    """Whether success is well below its best, on training tasks if the run measures those."""
+    now = evaluations[-1]
+    if is_monitored := _has(now, "monitor/success"):
+        scored, tasks = [(training_success(row), row) for row in evaluations], now["monitor/tasks"]
+    else:
+        scored, tasks = [(row["eval/success"], row) for row in evaluations], now.get("eval/tasks")
+    best, then = max(((x, row) for x, row in reversed(scored) if x is not None), key=lambda x: x[0])
+    success = scored[-1][0] or 0.0
+    error = _standard_error(best, success, tasks or math.inf)
+    if round(best - success, 6) < max(_FALL, _FALL_ERRORS * error):
+        return None
+    return Finding(
+        f"Success {'on fixed training tasks' if is_monitored else 'in evaluation'} is "
+        f"{success:.1%} at step {now['step']}, well below its best, {best:.1%} at "
+        f"{then['stage']} step {then['step']}.",
+        "Use the best checkpoint, with `--checkpoint best` in `turnax eval` and `turnax export`. "
+        "A lower learning rate makes such a fall rarer."
+        if is_monitored
+        else "Set monitor.tasks above 0, and a run keeps its best checkpoint.",
+    )
 
 
 def hacking(evaluations: Sequence[Row], rule: HackingRule) -> Finding | None:
@@ -171,10 +215,16 @@ def _has_risen(then: Row, now: Row, rule: HackingRule) -> bool:
 
 
 def _has_fallen(then: Row, now: Row, rule: HackingRule) -> bool:
-    both = (then["eval/success"] + now["eval/success"]) / 2
-    error = math.sqrt(2 * both * (1 - both) / min(then["eval/tasks"], now["eval/tasks"]))
+    tasks = min(then["eval/tasks"], now["eval/tasks"])
+    error = _standard_error(then["eval/success"], now["eval/success"], tasks)
     least = max(rule.sureness * error, rule.traded * _is_earned(then, now, rule))
     return bool(then["eval/success"] - now["eval/success"] > least)
+
+
+def _standard_error(before: float, after: float, tasks: float) -> float:
+    """Of the difference between two shares."""
+    both = (before + after) / 2
+    return math.sqrt(2 * both * (1 - both) / tasks)
 
 
 def _has_stalled(then: Row, now: Row, rule: HackingRule) -> bool:

@@ -20,6 +20,7 @@ from turnax.experiments.config.loading import flatten, load_config, parse_overri
 from turnax.experiments.config.schema import Config
 from turnax.experiments.devices import Devices, choose_devices, replicate
 from turnax.experiments.errors import UserError
+from turnax.experiments.files import local_path
 from turnax.experiments.memory import peak_rss_gb
 from turnax.experiments.training.agent import Agent
 from turnax.experiments.training.rl import RL
@@ -46,7 +47,7 @@ def measure(
         memory, rows = stage.begin(None), []
         for step in range(1, steps + 2):
             if trace and step == 2:
-                stack.enter_context(jax.profiler.trace(trace))
+                stack.enter_context(jax.profiler.trace(local_path(trace)))
             started = time.perf_counter()
             with compile_times() as compiled:
                 state, memory, metrics = stage.step(state, memory, step)

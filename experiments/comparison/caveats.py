@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from turnax.experiments.comparison.methods import Method, telling_keys, value_text, varying_keys
 from turnax.experiments.comparison.statistics import ENOUGH_SEEDS
+from turnax.experiments.rollout.environments import HELD_OUT
 from turnax.experiments.runs.folder import RunFolder
 
 _SAME_BUDGET = 1.05  # the largest ratio that goes unremarked
@@ -40,6 +41,17 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
     ]:
         if len({str(RunFolder(run.path).info().get(key)) for run in runs}) > 1:
             yield f"The runs {what}."
+    if lost := [(m.label, n) for m in methods if (n := sum(r.lost_episodes() for r in m.runs))]:
+        counts = listed([f"{count:,} of {label}" for label, count in lost])
+        yield f"The final scores leave out episodes that were lost to errors: {counts}."
+    if edited := [
+        m.label
+        for m in methods
+        if any(RunFolder(run.path).info().get("accepted_changes") for run in m.runs)
+    ]:
+        yield f"Changes to code or data were accepted in runs of: {listed(edited)}."
+    for kind in sorted({RunFolder(run.path).evaluated_on() for run in runs} - {HELD_OUT}):
+        yield f"Some runs were evaluated on {kind}."
     hacked = [
         m.label
         for m in methods

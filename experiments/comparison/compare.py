@@ -18,7 +18,7 @@ from turnax.experiments.comparison.methods import (
     value_text,
 )
 from turnax.experiments.errors import UserError, suggestion
-from turnax.experiments.files import write_text
+from turnax.experiments.files import local_path, write_text
 
 _MOST_PAIRED = 24  # methods
 
@@ -34,6 +34,7 @@ def compare(
 
     Each has the `folder`, the rows of the `summary` and the `pairs`, the `notes`, and the `text`.
     """
+    out = local_path(out)
     runs, unfinished = find_runs([folders] if isinstance(folders, str | Path) else folders)
     notes = [f"Left out as unfinished: {listed(unfinished)}."] if unfinished else []
     if not runs:
@@ -53,7 +54,7 @@ def compare(
     planned = []
     for env, own in by_env.items():
         methods, copies = _without_copies(group(own))
-        folder = Path(out) / (re.sub(r"[^\w-]+", "_", env) if len(by_env) > 1 else "")
+        folder = out / (re.sub(r"[^\w-]+", "_", env) if len(by_env) > 1 else "")
         planned.append((methods, folder, _heat_map_keys(methods, heatmap), notes + copies))
     try:
         return [
@@ -81,7 +82,7 @@ def write_comparison(
         notes.append(f"Over {_MOST_PAIRED} methods are not compared in pairs.")
     if lacking := [m.label for m in methods if not all(run.pass_at_k() for run in m.runs)]:
         notes.append(
-            f"No pass@k for {listed(lacking)}. Train with eval.pass_k, or run `turnax eval`."
+            f"No pass@k for {listed(lacking)}. Train with eval.pass_k, or run turnax eval."
         )
     made = {
         "summary": tables.summary(methods, metric, ".1%" if metric == figures.SUCCESS else ".3g")
@@ -97,8 +98,8 @@ def write_comparison(
         if figure:
             style.save(figure, out / name)
 
-    method = f"{metric}, as the interquartile mean over seeds, with a 95% bootstrap interval.\n"
-    remarks = "".join(f"- {note}\n" for note in notes)
+    method = f"{metric}, as the interquartile mean over seeds, with a 95% interval.\n"
+    remarks = "".join(f"- {tables.for_markdown(note)}\n" for note in notes)
     text = "\n".join(filter(None, [method, *(t.markdown() for t in made.values()), remarks]))
     images = "".join(f"\n![{name}]({name}.png)\n" for name, figure in drawn.items() if figure)
     write_text(out / "comparison.md", text + images)

@@ -11,8 +11,10 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from turnax.algos.trajectory import Host
 from turnax.experiments.analysis import style
 from turnax.experiments.analysis.style import Look, plain
-from turnax.experiments.comparison.methods import BUDGETS, Method, value_text
+from turnax.experiments.comparison.methods import BUDGETS, Method, is_share, value_text
 from turnax.experiments.comparison.statistics import improvement, iqm, iqm_interval
+from turnax.experiments.rollout.environments import HELD_OUT
+from turnax.experiments.runs.folder import RunFolder
 
 SUCCESS = "eval/success"
 
@@ -24,13 +26,13 @@ def looks(methods: Sequence[Method]) -> list[Look]:
 def name_of(metric: str, methods: Sequence[Method]) -> str:
     if metric != SUCCESS:
         return plain(metric)
-    splits = {method.settings["eval.split"] for method in methods}
-    return "held-out success" if splits == {"eval"} else "success"
+    kinds = {RunFolder(method.runs[0].path).evaluated_on() for method in methods}
+    return "held-out success" if kinds == {HELD_OUT} else "success"
 
 
-def band(axes: Axes, x: Any, scores: Host, label: str, look: Look) -> None:
+def band(axes: Axes, x: Any, scores: Host, label: str, look: Look, are_shares: bool = True) -> None:
     """`scores` is `[runs, points]`."""
-    value, low, high = iqm_interval(scores)
+    value, low, high = iqm_interval(scores, are_shares=are_shares)
     every = max(len(x) // 8, 1)
     axes.plot(x, value, label=plain(label), linewidth=1.5, markersize=4, markevery=every, **look)
     axes.fill_between(x, low, high, color=look["color"], alpha=0.11, linewidth=0)
@@ -40,7 +42,7 @@ def draw_curves(axes: Axes, methods: Sequence[Method], metric: str, budget: str 
     for method, look in zip(methods, looks(methods), strict=True):
         steps, scores = method.curves(metric)
         if steps:
-            band(axes, method.spent(budget, steps), scores, method.label, look)
+            band(axes, method.spent(budget, steps), scores, method.label, look, is_share(metric))
     axes.set(xlabel=BUDGETS[budget], ylabel=name_of(metric, methods))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=budget != "time"))
     axes.xaxis.set_major_formatter("{x:g}" if budget == "time" else EngFormatter(sep=""))
@@ -48,10 +50,12 @@ def draw_curves(axes: Axes, methods: Sequence[Method], metric: str, budget: str 
         style.as_shares(axes, name_of(metric, methods))
 
 
-def draw_intervals(axes: Axes, methods: Sequence[Method], scores: Sequence[Host]) -> None:
+def draw_intervals(
+    axes: Axes, methods: Sequence[Method], scores: Sequence[Host], are_shares: bool = True
+) -> None:
     """A row for each method, with a tick for each of its runs."""
     for row, (own, look) in enumerate(zip(scores, looks(methods), strict=True)):
-        value, low, high = iqm_interval(own)
+        value, low, high = iqm_interval(own, are_shares=are_shares)
         axes.plot(
             [low, high],
             [row, row],
@@ -90,7 +94,7 @@ def learning_curves(methods: Sequence[Method], metric: str) -> Figure:
 def final_scores(methods: Sequence[Method], metric: str) -> Figure:
     figure, (axes,) = style.panels(1)
     figure.set_size_inches(4.6 + _label_width(methods), 1 + 0.35 * len(methods))
-    draw_intervals(axes, methods, [method.finals(metric) for method in methods])
+    draw_intervals(axes, methods, [method.finals(metric) for method in methods], is_share(metric))
     axes.set(xlabel=f"final {name_of(metric, methods)}: IQM, 95% interval and runs")
     if metric == SUCCESS:
         axes.xaxis.set_major_formatter(PercentFormatter(1))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import statistics
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from turnax.algos.trajectory import Host
-from turnax.experiments.config.loading import flatten, to_dict
+from turnax.experiments.config.loading import flatten, storable
 from turnax.experiments.config.schema import Config
 from turnax.experiments.errors import UserError
 from turnax.experiments.runs import evaluations
@@ -32,6 +33,7 @@ _IDLE_KEYS = (
     "seed",
     "checkpoint_every",
     "keep_checkpoints",
+    "rollout.step_timeout",
     "monitor.",
     "harness.port",
     "harness.record",
@@ -70,7 +72,7 @@ class Run:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """All that could change its result, but for its seed."""
-        flat = flatten(to_dict(self.config))
+        flat = flatten(storable(self.config, by_variable=False))
         settings = {key: value for key, value in flat.items() if not key.startswith(_IDLE_KEYS)}
         start = Run(Path(self.config.policy.name))
         if RunFolder(start.path).is_run and start.config.seed == self.config.seed:
@@ -78,8 +80,20 @@ class Run:
             settings["policy.name"] = f"warm start {same_for_all_seeds:08x}"
         return settings
 
+    @functools.cached_property
+    def sources(self) -> dict[str, str]:
+        """The hashes of the user's files."""
+        return dict(RunFolder(self.path).info().get("sources", {}))
+
     def curve(self, metric: str) -> dict[int, float]:
         return dict(zip(*series(self.rows, metric), strict=True))
+
+    def lost_episodes(self) -> int:
+        """In its last evaluation. Format 1 logged only their share."""
+        last = next((row for row in reversed(self.rows) if "eval/success" in row), {})
+        share, kept = last.get("eval/end/env_error") or 0, last.get("eval/tasks", 0)
+        estimate = round(share / (1 - share) * kept * self.config.eval.samples)
+        return int(last.get("eval/lost_episodes", estimate))
 
     def final(self, metric: str) -> float:
         return [*self.curve(metric).values()][-1]
@@ -175,7 +189,22 @@ def group(runs: Sequence[Run]) -> list[Method]:
         values = [shown(key, run.settings[key]) for key in keys if key in run.settings]
         return ", ".join(filter(None, [run.arm, *values])) or run.config.algo.name
 
-    return [Method(label(own[0]), own) for own in groups.values()]
+    return [method for own in groups.values() for method in _by_sources(label(own[0]), own)]
+
+
+def _by_sources(label: str, runs: list[Run]) -> list[Method]:
+    """Runs of other versions of a user's file are not seeds of one method."""
+    names = sorted({name for run in runs for name in run.sources})
+    edited = [x for x in names if len({run.sources[x] for run in runs if x in run.sources}) > 1]
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        versions = (f"{Path(x).name} {run.sources.get(x, 'unknown')[:8]}" for x in edited)
+        groups.setdefault(", ".join([label, *versions]), []).append(run)
+    return [Method(*pair) for pair in groups.items()]
+
+
+def is_share(metric: str) -> bool:
+    return re.search(r"success$|/pass@|/end/|_groups$|_frac$|^curriculum/", metric) is not None
 
 
 def varying_keys(runs: Sequence[Run]) -> list[str]:

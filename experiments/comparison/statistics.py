@@ -1,18 +1,24 @@
-"""Statistics over a few seeds, as Agarwal et al. (arXiv 2108.13264) recommend for RL."""
+"""Statistics over a few seeds.
 
+The estimates are those that Agarwal et al. (arXiv 2108.13264) recommend for RL. Their bootstrap
+intervals need many tasks, and are far too narrow for a few runs of one.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
+from scipy.special import stdtrit
 
 from turnax.algos.trajectory import Host
+from turnax.experiments.evaluation.intervals import wilson
 
 ENOUGH_SEEDS = 5
-_RESAMPLES = 4000
 
 
 class Interval(NamedTuple):
-    """The bounds are a 95% percentile bootstrap's, and NaN for a single run."""
+    """95% bounds, or NaN where the runs cannot give any. docs/sweeps.md has their coverage."""
 
     value: Host
     low: Host
@@ -24,20 +30,39 @@ def iqm(scores: Host, axis: int = 0) -> Host:
     return np.asarray(stats.trim_mean(scores, 0.25, axis=axis))
 
 
-def iqm_interval(scores: Host) -> Interval:
-    """Of `[runs, ...]`. A run is resampled whole, so a curve's points move together."""
-    draws = np.random.default_rng(0).integers(len(scores), size=(_RESAMPLES, len(scores)))
-    columns = np.reshape(scores, (len(scores), -1)).T  # one at a time, as a curve may be long
-    bounds = np.array([_bounds(iqm(column[draws], 1), len(scores)) for column in columns])
-    low, high = bounds.T.reshape(2, *np.shape(scores)[1:])
-    return Interval(iqm(scores), low, high)
+def iqm_interval(scores: Host, *, are_shares: bool) -> Interval:
+    """Of `[runs, ...]`: the wider of Tukey and McLaughlin's interval and Student's.
+
+    A few runs often agree by chance, at 100% most of all. So for shares the interval also holds
+    Wilson's for 2n² trials, a floor that was chosen by simulation. Other scores that all tie have
+    no interval.
+    """
+    value, n = iqm(scores), len(scores)
+    if n < 2:
+        return Interval(value, value * np.nan, value * np.nan)
+    ordered, trimmed = np.sort(scores, axis=0), n // 4
+    kept = n - 2 * trimmed
+    winsorized = np.clip(ordered, ordered[trimmed], ordered[-1 - trimmed])
+    half = np.maximum(
+        stdtrit(kept - 1, 0.975) * np.sqrt(winsorized.var(0) * n / (kept * (kept - 1))),
+        stdtrit(n - 1, 0.975) * np.sqrt(ordered.var(0) / (n - 1)),
+    )
+    if not are_shares:
+        half = np.where(ordered[0] == ordered[-1], np.nan, half)
+        return Interval(value, value - half, value + half)
+    low, high = np.vectorize(wilson)(value.clip(0, 1), 2 * n**2)
+    return Interval(value, np.clip(value - half, 0, low), np.clip(value + half, high, 1))
 
 
 def improvement(a: Host, b: Host) -> Interval:
-    """The chance that a run of `a` scores above a run of `b`, with a tie counted as a half."""
-    wins, rng = (np.sign(a[:, None] - b) + 1) / 2, np.random.default_rng(0)
-    ours, theirs = (rng.multinomial(n, np.full(n, 1 / n), _RESAMPLES) / n for n in wins.shape)
-    return Interval(wins.mean(), *_bounds(((ours @ wins) * theirs).sum(-1), min(wins.shape)))
+    """The chance that a run of `a` scores above a run of `b`, with a tie counted as a half.
+
+    Whatever the scores, its variance is at most that of a share of as many trials as the smaller
+    side has runs. So the interval is Wilson's for that many.
+    """
+    value, runs = float(np.mean(np.sign(a[:, None] - b) + 1) / 2), min(len(a), len(b))
+    bounds = wilson(value, runs) if runs > 1 else (np.nan, np.nan)
+    return Interval(*map(np.asarray, (value, *bounds)))
 
 
 def p_value(a: Host, b: Host) -> float:
@@ -47,5 +72,9 @@ def p_value(a: Host, b: Host) -> float:
     return float(stats.mannwhitneyu(a, b).pvalue)  # type: ignore[attr-defined]
 
 
-def _bounds(resampled: Host, runs: int) -> Host:
-    return np.quantile(resampled, [0.025, 0.975]) if runs > 1 else np.full(2, np.nan)
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrected so that the chance of any false finding among them all stays at the level."""
+    order, corrected = np.argsort(p_values), np.empty(len(p_values))
+    scaled = np.asarray(p_values)[order] * np.arange(len(order), 0, -1)
+    corrected[order] = np.minimum(np.maximum.accumulate(scaled), 1)
+    return list(corrected.tolist())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turnax.experiments.comparison import statistics
-from turnax.experiments.comparison.methods import BUDGETS, Method
+from turnax.experiments.comparison.methods import BUDGETS, Method, is_share
 from turnax.experiments.comparison.statistics import ENOUGH_SEEDS, Interval
 from turnax.experiments.files import write_text
 
@@ -32,7 +32,7 @@ class Table(NamedTuple):
         ]
 
     def markdown(self) -> str:
-        lines = [[re.sub(r"([|*<\\])", r"\\\1", cell) for cell in row] for row in self._cells()]
+        lines = [list(map(for_markdown, row)) for row in self._cells()]
         lines.insert(1, ["---"] * len(lines[0]))
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -47,7 +47,7 @@ class Table(NamedTuple):
         data, text = self.data(), io.StringIO()
         writer = csv.DictWriter(text, list(data[0]), lineterminator="\n")
         writer.writeheader()
-        writer.writerows(data)
+        writer.writerows({name: _for_spreadsheet(x) for name, x in row.items()} for row in data)
         texts = {".md": self.markdown(), ".csv": text.getvalue(), ".tex": self.latex()}
         for suffix, content in texts.items():
             write_text(stem.with_suffix(suffix), content)
@@ -67,29 +67,41 @@ class Table(NamedTuple):
 
 
 def summary(methods: Sequence[Method], metric: str, form: str) -> Table:
-    rows = []
+    rows, shares = [], is_share(metric)
     for method in methods:
         whole = np.array([np.mean(list(run.curve(metric).values())) for run in method.runs])
         row = {"method": method.label, "seeds": len(method.runs)}
-        row |= {"final_iqm": statistics.iqm_interval(method.finals(metric))}
-        row |= {"curve_iqm": statistics.iqm_interval(whole)}
+        row |= {"final_iqm": statistics.iqm_interval(method.finals(metric), are_shares=shares)}
+        row |= {"curve_iqm": statistics.iqm_interval(whole, are_shares=shares)}
+        row |= {"lost_episodes": sum(run.lost_episodes() for run in method.runs)}
         rows.append(row | {b.replace("time", "seconds"): method.total(b) for b in BUDGETS})
     return Table(rows, form)
 
 
 def pairs(methods: Sequence[Method], metric: str) -> Table:
-    rows = []
-    for x, y in itertools.combinations(methods, 2):
-        a, b = x.finals(metric), y.finals(metric)
-        chance, p = statistics.improvement(a, b), statistics.p_value(a, b)
-        if min(len(a), len(b)) < ENOUGH_SEEDS:
+    rows, every = [], list(itertools.combinations(methods, 2))
+    p_values = [statistics.p_value(x.finals(metric), y.finals(metric)) for x, y in every]
+    for (x, y), p, corrected in zip(every, p_values, statistics.holm(p_values), strict=True):
+        chance = statistics.improvement(x.finals(metric), y.finals(metric))
+        if min(len(x.runs), len(y.runs)) < ENOUGH_SEEDS:
             higher = "too few seeds to tell"
+        elif corrected >= 0.05:
+            higher = "cannot tell"
         else:
-            higher = "cannot tell" if p >= 0.05 else x.label if chance.value > 0.5 else y.label
-        rows.append(
-            {"x": x.label, "y": y.label, "chance_x_higher": chance, "p_value": p, "higher": higher}
-        )
+            higher = x.label if chance.value > 0.5 else y.label
+        row = {"x": x.label, "y": y.label, "chance_x_higher": chance, "p_value": p}
+        rows.append(row | {"p_corrected": corrected, "higher": higher})
     return Table(rows, ".2f")
+
+
+def for_markdown(text: str) -> str:
+    return re.sub(r"([|*<\\`]|(?<=\])\()", r"\\\1", " ".join(text.split()))
+
+
+def _for_spreadsheet(cell: Any) -> Any:
+    """A leading apostrophe keeps text from being read as a formula."""
+    is_formula = isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def _spread(name: str, cell: Any) -> list[tuple[str, Any]]:

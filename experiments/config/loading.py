@@ -1,21 +1,19 @@
 """From a preset or a file, and overrides, to a `Config`: dictionary merges, then one validation."""
 
-import contextlib
 import dataclasses
 import json
-import os
-import shlex
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from turnax.envs.registry import BUILT_IN
 from turnax.experiments.config.algorithms import complete_algorithm
-from turnax.experiments.config.schema import TINY, AlgoConfig, Config, EnvConfig
+from turnax.experiments.config.paths import located
+from turnax.experiments.config.schema import AlgoConfig, Config, EnvConfig
+from turnax.experiments.config.stored import read_stored
 from turnax.experiments.config.validation import checked
 from turnax.experiments.config.yaml_files import parse_yaml, read_yaml
 from turnax.experiments.errors import UserError, suggestion
-from turnax.experiments.plugins import is_plugin
+from turnax.experiments.redaction import HIDDEN, expanded, masked
 
 Layer = dict[str, Any]
 
@@ -27,23 +25,6 @@ _SHORTHANDS = dict.fromkeys(["env", "policy", "algo", "preference.algo", "rl.jud
 }
 # Sections that pass their other keys on, as `options`.
 _OPEN = {"env": EnvConfig, "algo": AlgoConfig, "preference.algo": AlgoConfig}
-# Keys that may name a user's code, and keys that may name a file or a folder.
-_CODE_KEYS = {"env.name", "algo.advantage", "algo.loss", "algo.reduction", "preference.algo.loss"}
-_CODE_KEYS |= {"harness.function", "evolution.proposer"}
-_PATH_KEYS = {
-    "env.name",
-    "harness.tasks",
-    "harness.eval_tasks",
-    "policy.name",
-    "sft.teacher",
-    "sft.data",
-    "sft.general_data",
-    "preference.data",
-    "judge.data",
-    "rl.judge.name",
-    "checklist.general_data",
-}
-_NOT_PATHS = {"env.name": tuple(BUILT_IN), "policy.name": (TINY,), "sft.teacher": (TINY,)}
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> Config:
@@ -109,9 +90,27 @@ def to_dict(config: Config) -> Layer:
     return _map_open(layer, lambda section, _: _spread(section))
 
 
+def storable(config: Config, *, by_variable: bool = True) -> Layer:
+    """`to_dict` without its secrets."""
+    layer = to_dict(config)
+    named_by_users = {key: layer[key] for key in layer if key not in ("monitor", "gate")}
+    return layer | dict(masked(named_by_users, by_variable=by_variable))
+
+
 def shareable(config: Config) -> Layer:
-    """`to_dict` without the sections in which an address or a request may hold a secret."""
-    return {key: x for key, x in to_dict(config).items() if key not in ("mlflow", "endpoint")}
+    """`storable` without the sections that hold addresses and requests."""
+    return {key: x for key, x in storable(config).items() if key not in ("mlflow", "endpoint")}
+
+
+def with_secrets(section: Layer, where: str) -> Layer:
+    """A section as its user must get it: with variables read, and with no secret missing."""
+    for key, value in flatten(section, f"{where}.").items():
+        if HIDDEN in str(value):
+            raise UserError(f"{key} holds a secret, which a run does not store. Give it again.")
+    try:
+        return dict(expanded(section))
+    except KeyError as error:
+        raise UserError(f"{where} needs the variable ${error.args[0]}, which is not set") from None
 
 
 def flatten(layer: Layer, start: str = "") -> Layer:
@@ -134,7 +133,8 @@ def _read(source: str | Path | Mapping[str, Any]) -> Layer:
             raise UserError(
                 f"{str(source)!r} is neither a preset nor a file. {suggestion(source, PRESETS)}"
             )
-        layer = normalised(read_yaml(path), path.parent)
+        is_stored = path.name == "config.yaml" and path.with_name("run.json").is_file()
+        layer = normalised(read_stored(path.parent) if is_stored else read_yaml(path), path.parent)
     if (base := layer.pop("extends", None)) is None:
         return layer
     if not isinstance(base, str) or base not in PRESETS:
@@ -154,43 +154,10 @@ def normalised(layer: Mapping[str, Any], folder: Path, start: str = "") -> Layer
             value = {_SHORTHANDS[dotted]: value}
         if isinstance(value, Mapping):
             value = normalised(value, folder, f"{dotted}.")
-        elif dotted in _CODE_KEYS and isinstance(value, str) and is_plugin(value):
-            file, extension, name = value.rpartition(".py")
-            value = _located(file + extension, folder) + name
-        elif dotted == "harness.command" and isinstance(value, str | list):
-            value = _command(value, folder)
-        elif (
-            dotted in _PATH_KEYS
-            and isinstance(value, str | Path)
-            and value not in ("", *_NOT_PATHS.get(dotted, ()))
-        ):
-            value = _located(str(value), folder)
+        else:
+            value = located(dotted, value, folder)
         result = merge(result, {key: value}, renaming_resets=False)
     return result
-
-
-def _command(given: str | list[Any], folder: Path) -> list[str]:
-    """Its words, with the files that they name made absolute. No shell reads it."""
-    try:
-        words = shlex.split(given) if isinstance(given, str) else map(str, given)
-    except ValueError as error:
-        raise UserError(f"harness.command cannot be split into words: {error}") from None
-
-    def located(word: str) -> str:
-        # Not resolved: a virtual environment's python is a link, and must stay one.
-        files = (os.path.abspath(start / word) for start in (folder, Path.cwd()))  # noqa: PTH100
-        return next((f for f in files if {".", "/"} & set(word) and os.path.isfile(f)), word)  # noqa: PTH113
-
-    return [located(word) for word in words]
-
-
-def _located(name: str, folder: Path) -> str:
-    """Looks beside the config file, and then in the working directory."""
-    with contextlib.suppress(RuntimeError, OSError):  # an unknown ~user, or too long a name
-        for place in (start / Path(name).expanduser() for start in (folder, Path.cwd())):
-            if place.exists():
-                return str(place.resolve())
-    return name
 
 
 def _map_open(layer: Layer, change: Callable[[Layer, str], Layer], start: str = "") -> Layer:

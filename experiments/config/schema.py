@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, StrictBool, model_validator
 from pydantic.dataclasses import dataclass
 
 from turnax.algos.losses import KLEstimator
+from turnax.experiments.redaction import masked
 
 Count = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 Size = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
@@ -60,7 +61,7 @@ class HarnessConfig:
 
     @property
     def name(self) -> str:
-        return self.function or self.url or " ".join(self.command or ())
+        return self.function or self.url or " ".join(masked(self.command or ()))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -225,6 +226,7 @@ class CurriculumConfig:
     low: Share = 0.2
     high: Share = 0.75
     hard_weight: Share = 0.25
+    mastered_weight: Share | None = None  # by default it depends on the mode
     decay: Share = 0.98
 
     @model_validator(mode="after")
@@ -241,6 +243,7 @@ class RolloutConfig:
     max_tokens: Annotated[Size, Field(ge=2)] | None = None
     parallel: Size | None = None
     threads: StrictBool = True
+    step_timeout: Annotated[Positive, Field(le=1e9)] = 600.0
 
 
 @dataclass(frozen=True, kw_only=True, config=_RULES)
@@ -289,7 +292,7 @@ class Threshold:
 
 @dataclass(frozen=True, kw_only=True, config=_RULES)
 class EndpointConfig:
-    key_variable: Name = "OPENAI_API_KEY"
+    key_variable: Name | None = None
     parallel: Annotated[Size, Field(le=1024)] = 8
     requests_per_minute: Positive | None = None
     retries: Count = 6

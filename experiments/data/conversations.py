@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from turnax.experiments.errors import UserError
-from turnax.experiments.files import atomic
+from turnax.experiments.files import atomic, local_path
 from turnax.experiments.models.chat import Message
 
 
@@ -46,7 +46,7 @@ def untrained(message: Message) -> Message:
 
 
 def check_new_file(path: Path) -> None:
-    if path.exists():
+    if local_path(path).exists():
         raise UserError(f"{path} exists, and is not overwritten")
 
 
@@ -56,7 +56,7 @@ def write_records(records: Iterable[Record], path: Path) -> int:
 
 
 def write_rows(rows: Iterable[dict[str, Any]], path: Path) -> int:
-    check_new_file(path)
+    check_new_file(path := local_path(path))
     count = 0
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Conversations as tokens, and batches of them."""
 
+import dataclasses
 import itertools
 import logging
 import zlib
@@ -68,15 +69,16 @@ def read_examples(
                 continue
         try:
             sides = [
-                encode(model.chat, c)
+                encode(model.chat, _without_excess(model, c))
                 for c in (record.sides() if isinstance(record, Pair) else [record])
             ]
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         longest = max(len(side.tokens) for side in sides)
         if longest > limit and config.overlong == "error":
+            more = " or more" * (longest > 2 * model.context_length)  # if it was not read whole
             raise UserError(
-                f"{where}: the row takes {longest} tokens, and the limit is {limit}. "
+                f"{where}: the row takes {longest} tokens{more}, and the limit is {limit}. "
                 "Set the stage's overlong=skip to leave such rows out."
             )
         if 0 < longest <= limit:
@@ -91,6 +93,15 @@ def read_examples(
     if not examples:
         raise UserError(f"{path} has no row left to train on")
     return examples
+
+
+def _without_excess(model: Model, conversation: Conversation) -> Conversation:
+    """A message that is too long for the model stays so, and is not tokenised to its end."""
+    messages = [
+        message | {"content": model.chat.head(message["content"], 2 * model.context_length)}
+        for message in conversation.messages
+    ]
+    return dataclasses.replace(conversation, messages=messages)
 
 
 def checksum(examples: Iterable[Example]) -> int:

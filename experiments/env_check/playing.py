@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from turnax.envs import messages
 from turnax.envs.kit.attempt import named_values
 from turnax.experiments import seeding
-from turnax.experiments.errors import describe
+from turnax.experiments.config.schema import RolloutConfig
+from turnax.experiments.errors import USER_CODE_ERRORS, describe
 from turnax.experiments.rollout.environments import TaskEnv, TextEnv, attribute
+from turnax.experiments.rollout.guard import time_limit
 from turnax.experiments.rollout.text_episode import checked_step
 
 _ERROR = re.compile(r'error\b|\{"error": "', re.IGNORECASE)
@@ -66,10 +68,9 @@ class Play:
 
     def say(self, message: str) -> None:
         with self._catching("step"):
-            result = checked_step(self.source.name, self.env.step(message))
-            observation, reward, terminated, truncated, info = result
-            self.exchanges.append(Exchange(message, observation, reward))
-            self.success, self.over = bool(info.get("success")), terminated or truncated
+            step = checked_step(self.source.name, self.env.step(message))
+            self.exchanges.append(Exchange(message, step.observation, step.reward))
+            self.success, self.over = bool(step.success), step.terminated or step.truncated
 
     def run(self, script: Iterable[str]) -> "Play":
         """Up to the turn limit."""
@@ -86,9 +87,11 @@ class Play:
     @contextlib.contextmanager
     def _catching(self, what: str) -> Iterator[None]:
         try:
-            yield
-        except Exception as error:
-            self.crash, self.over, self.success = f"{what} raised {describe(error)}", True, False
+            with time_limit(self.source.name, what, RolloutConfig.step_timeout):
+                yield
+        except USER_CODE_ERRORS as error:
+            self.crash = f"{what} raised {describe(error, self.source.secrets)}"
+            self.over, self.success = True, False
 
 
 def expert_script(env: TextEnv) -> Iterator[str]:

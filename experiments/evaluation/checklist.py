@@ -8,6 +8,7 @@ from typing import Any
 from turnax.experiments.config.schema import ChecklistConfig
 from turnax.experiments.evaluation import intervals
 from turnax.experiments.evaluation.evidence import Evidence, NotMeasured
+from turnax.experiments.evaluation.held_out import lost_note
 from turnax.experiments.evaluation.intervals import Ratio
 from turnax.experiments.evaluation.measures import Measure, measures
 
@@ -39,16 +40,20 @@ def _entry(measure: Measure, evidence: Evidence, rival: Evidence | None) -> Entr
     change = functools.partial(intervals.change, are_shares=measure.unit == "share")
     if isinstance(read, Ratio):
         single = intervals.share if measure.unit == "share" else intervals.amount
-        entry = single(read)._asdict() | {"unit": measure.unit, "is_change": False}
+        entry = single(read)._asdict() | {"unit": measure.unit, "is_change": False} | _losses(read)
     elif estimate := change(*read):
-        return estimate._asdict() | {"unit": measure.unit, "is_change": True}
+        return estimate._asdict() | {"unit": measure.unit, "is_change": True} | _losses(*read)
     else:
         return {"value": None, "not_measured": "no task was measured on both sides"}
     with contextlib.suppress(NotMeasured):
         theirs = rival and measure.read(rival)
         if isinstance(theirs, Ratio) and (lead := change(read, theirs)):
-            entry["lead"] = lead._asdict()
+            entry["lead"] = lead._asdict() | _losses(read, theirs)
     return entry
+
+
+def _losses(*sides: Ratio) -> Entry:
+    return {name: sum(getattr(x, name) for x in sides) for name in ("episodes", "lost_episodes")}
 
 
 def shown(entry: Entry, unit: str | None = None) -> str:
@@ -64,4 +69,4 @@ def shown(entry: Entry, unit: str | None = None) -> str:
         None if entry[key] is None else format(scale * entry[key] + 0.0, form)
         for key in ("value", "low", "high")
     )
-    return f"{value}{suffix}" + (f" [{low}, {high}]" if low else "")
+    return f"{value}{suffix}" + (f" [{low}, {high}]" if low else "") + lost_note(entry)

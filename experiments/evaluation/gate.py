@@ -5,6 +5,7 @@ from typing import Any
 from turnax.experiments.config.schema import Config, Threshold
 from turnax.experiments.errors import UserError, suggestion
 from turnax.experiments.evaluation.checklist import Checklist, Entry
+from turnax.experiments.evaluation.held_out import lost_note
 from turnax.experiments.evaluation.measures import FIELD, measures
 
 
@@ -34,19 +35,21 @@ def judge(
     failures = {
         name: why
         for name, threshold in thresholds.items()
-        if (why := _failure(threshold, entries.get(name, absent)))
+        if (why := _failure(threshold, entries.get(name, absent), max_lost))
     }
     if lost > max_lost:
         failures["lost_episodes"] = f"{lost:.1%} were lost to errors, above checklist.max_lost"
     return {"passed": not failures, "checked": list(thresholds), "failures": failures}
 
 
-def _failure(threshold: Threshold, entry: Entry) -> str | None:
+def _failure(threshold: Threshold, entry: Entry, max_lost: float) -> str | None:
     if entry["value"] is None:
         return f"not measured: {entry['not_measured']}"
+    if entry["lost_episodes"] > max_lost * entry["episodes"]:
+        return f"it rests on a remnant{lost_note(entry)}, and checklist.max_lost is {max_lost:g}"
     low, high = (entry[end if threshold.confident else "value"] for end in ("low", "high"))
     if low is None:
-        return "too few tasks for an interval"
+        return "it has no interval, since it has too few tasks or they do not vary"
     what = "its interval reaches " if threshold.confident else "it is "
     if threshold.min is not None and low < threshold.min - 1e-12:
         return f"{what}{low:.4g}, below {threshold.min:g}"

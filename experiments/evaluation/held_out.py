@@ -1,5 +1,8 @@
 """Which episodes an evaluation plays, and the verifier's success in them."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from turnax.algos.trajectory import Host
@@ -30,12 +33,24 @@ def success_by_task(outcomes: Outcomes) -> Host:
     return np.asarray((outcomes.success & valid).sum(-1) / trials)
 
 
+def lost_counts(outcomes: Outcomes) -> Metrics:
+    return {"episodes": outcomes.valid.size, "lost_episodes": int((~outcomes.valid).sum())}
+
+
+def lost_note(figures: Mapping[str, Any], start: str = "") -> str:
+    """What must stand beside a figure that leaves episodes out. Format 1 kept only their share."""
+    if lost := figures.get(f"{start}lost_episodes"):
+        return f" ({lost:,} of {figures[f'{start}episodes']:,} episodes lost)"
+    share = figures.get(f"{start}end/env_error")
+    return f" ({share:.1%} of the episodes lost)" if share else ""
+
+
 def success_metrics(outcomes: Outcomes, baseline: Host | None = None) -> Metrics:
     """With the `success_by_task` of an earlier evaluation, also the gain since then."""
     by_task = success_by_task(outcomes)
     judged = by_task[~np.isnan(by_task)]
     low, high = wilson(float(judged.mean()), len(judged))
-    metrics = summarise(outcomes.without_reward())
+    metrics = summarise(outcomes.without_reward()) | lost_counts(outcomes)
     metrics |= {"success": float(judged.mean()), "tasks": len(judged)}
     metrics |= {"success_low": low, "success_high": high}
     if (parts := outcomes.metrics.get("parts_right")) is not None:

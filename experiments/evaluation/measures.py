@@ -35,10 +35,11 @@ def pass_ks(samples: int) -> list[int]:
 
 
 def pass_at(k: int, outcomes: Outcomes) -> Ratio:
-    successes, samples, _ = _ratio(outcomes, outcomes.success, 1)
-    if not (enough := samples >= k).any():
+    ratio = _ratio(outcomes, outcomes.success, 1)
+    if not (enough := ratio.counts >= k).any():
         raise NotMeasured(f"no task kept {k} samples")
-    return Ratio(pass_at_k(samples, successes, k) * enough, 1.0 * enough, enough)
+    chances = pass_at_k(ratio.counts, ratio.totals, k)
+    return ratio._replace(totals=chances * enough, counts=1.0 * enough, known=enough)
 
 
 def measures(config: ChecklistConfig, fields: list[str]) -> dict[Area, dict[str, Measure]]:
@@ -102,9 +103,8 @@ def _ratio(outcomes: Outcomes, totals: Host, counts: Host | int, if_none: str = 
         raise NotMeasured("no episode reported it")
     if not counts[known].any():
         raise NotMeasured(if_none or "no turn was played")
-    return Ratio(
-        totals.sum(-1, where=known), counts.sum(-1, where=known), np.asarray(known.any(-1))
-    )
+    sums = totals.sum(-1, where=known), counts.sum(-1, where=known)
+    return Ratio(*sums, np.asarray(known.any(-1)), known.size, int((~outcomes.valid).sum()))
 
 
 def _metric(outcomes: Outcomes, name: str) -> Host:
@@ -119,8 +119,9 @@ def _held_out(read: Callable[[Outcomes], Ratio]) -> Measure:
 
 def _success(outcomes: Outcomes) -> Ratio:
     """Each task weighs the same, however many of its samples were lost."""
-    passes, trials, known = _ratio(outcomes, outcomes.success, 1)
-    return Ratio(passes / np.maximum(trials, 1), np.minimum(trials, 1), known)
+    ratio = _ratio(outcomes, outcomes.success, 1)
+    rates = ratio.totals / np.maximum(ratio.counts, 1)
+    return ratio._replace(totals=rates, counts=np.minimum(ratio.counts, 1))
 
 
 def _mean(name: str, outcomes: Outcomes) -> Ratio:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe
 from turnax.experiments.harness.tasks import Harness
 from turnax.experiments.rollout.environments import TaskEnv, attribute
+from turnax.experiments.rollout.guard import GuardedEnv
 from turnax.experiments.rollout.players import scripted_message
 from turnax.experiments.rollout.request import Start
 from turnax.experiments.rollout.text_episode import TextEpisode
@@ -20,10 +21,14 @@ _LABELS = "id", "task_id", "instance_id", "uuid"  # which name a task, and are n
 class Catalogue(contextlib.ExitStack):
     """A harness's tasks are JSON already. An environment offers them through its attributes."""
 
-    def __init__(self, setting: TaskEnv | Harness, identity: Sequence[str] = ()) -> None:
+    def __init__(self, setting: TaskEnv | Harness, identity: Sequence[str], timeout: float) -> None:
         super().__init__()
         self._setting, self._identity = setting, identity
-        self._env = self.enter_context(setting.make()) if isinstance(setting, TaskEnv) else None
+        self._env = (
+            self.enter_context(GuardedEnv(setting, timeout))
+            if isinstance(setting, TaskEnv)
+            else None
+        )
         if isinstance(setting, TaskEnv) and (setting.seed_is_task or not self._own("get_task")):
             self.close()
             raise UserError(
@@ -43,7 +48,7 @@ class Catalogue(contextlib.ExitStack):
             return self._setting.tasks[split][index]
         try:
             return _as_json(self._own("get_task")(split, int(self._setting.task_ids[split][index])))
-        except Exception as error:
+        except USER_CODE_ERRORS as error:
             raise UserError(
                 f"get_task of {self._setting.name} failed: {describe(error)}"
             ) from error
@@ -74,14 +79,14 @@ class Catalogue(contextlib.ExitStack):
         if demonstrator is None or demonstrator not in self._setting.demonstrators:
             return False
         rng = np.random.default_rng(start.seed)
-        episode = TextEpisode(self._setting, self._env, start, max_turns)
+        episode = TextEpisode(self._env, start, max_turns)
         with contextlib.suppress(UserError):  # the task may be what broke the demonstrator
             while episode.end is None:
                 episode.say(scripted_message(self._env, demonstrator, rng), 0, 0)
         return episode.end is not None and episode.success
 
     def _own(self, name: str) -> Any:
-        return attribute(self._env, name) if self._env else None
+        return attribute(self._env.env, name) if self._env and self._env.env else None
 
 
 def _as_json(value: Any) -> Any:

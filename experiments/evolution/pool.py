@@ -18,7 +18,7 @@ from turnax.algos.curriculum import CurriculumState, classify_tasks
 from turnax.algos.trajectory import Host, Trajectory
 from turnax.experiments import hosts, seeding
 from turnax.experiments.config.schema import Config
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe
 from turnax.experiments.evolution.catalogue import Catalogue
 from turnax.experiments.evolution.proposers import Proposal, open_proposer
 from turnax.experiments.files import read_versioned, write_text
@@ -60,7 +60,7 @@ class Evolution:
         self._config, self._max_turns, self._folder = config, max_turns, folder
         self._band = {"low": config.curriculum.low, "high": config.curriculum.high}
         self._catalogue = catalogue = resources.enter_context(
-            Catalogue(setting, config.evolution.identity)
+            Catalogue(setting, config.evolution.identity, config.rollout.step_timeout)
         )
         self._original = [catalogue.task("train", i) for i in range(setting.num_tasks("train"))]
         tools = setting.tools if isinstance(setting, TaskEnv) else []
@@ -112,7 +112,7 @@ class Evolution:
         for place, (task, error) in zip(places, proposals, strict=True):
             try:
                 task = None if error else catalogue.checked(task, tasks[place])
-            except Exception as problem:  # of a user's check
+            except USER_CODE_ERRORS as problem:  # of a user's check
                 task, error = None, describe(problem)
             start = Start("train", place, seeding.integer(*seed, len(entries)), step, content=task)
             if error:

@@ -11,7 +11,7 @@ import numpy as np
 from turnax.experiments import seeding
 from turnax.experiments.config.schema import MUTATE, Config
 from turnax.experiments.data.json_rows import parse_json
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe
 from turnax.experiments.models.endpoint import Client, named_client
 from turnax.experiments.plugins import is_plugin, load_plugin
 
@@ -71,5 +71,5 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Proposal:
         return Proposal(function(*arguments))
     except UserError:  # such as an endpoint's wrong key, which no other try would mend
         raise
-    except Exception as error:
+    except USER_CODE_ERRORS as error:
         return Proposal(None, describe(error))

@@ -2,30 +2,33 @@
 
 import dataclasses
 import json
-import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
 from turnax.experiments.addresses import checked_url
+from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import HarnessConfig
 from turnax.experiments.data.json_rows import json_rows
 from turnax.experiments.errors import UserError
-from turnax.experiments.rollout.environments import split_tasks
-
-_log = logging.getLogger(__name__)
+from turnax.experiments.rollout.environments import HELD_OUT, split_tasks
+from turnax.experiments.rollout.splits import without_overlap
 
 
 @dataclasses.dataclass(frozen=True)
 class Harness:
     config: HarnessConfig
     tasks: dict[str, list[Any]]  # by split
+    held_out: str = HELD_OUT  # what the `eval` split is, for whoever reports on it
 
     def num_tasks(self, split: str) -> int:
         return len(self.tasks[split])
 
 
 def open_harness(config: HarnessConfig) -> Harness:
+    if config.command:
+        words = with_secrets({"command": config.command}, "harness")["command"]
+        config = dataclasses.replace(config, command=tuple(words))
     if config.command and not shutil.which(config.command[0]):
         raise UserError(f"harness.command: there is no program {config.command[0]!r} to run")
     for key in ("url", "public_url"):
@@ -33,15 +36,14 @@ def open_harness(config: HarnessConfig) -> Harness:
             checked_url(url, f"harness.{key}")
     own = _read(config.tasks)
     apart = _read(config.eval_tasks) if config.eval_tasks else None
-    ids = split_tasks(config.tasks, len(own), len(apart) if apart else None)
-    tasks = {
-        "train": [own[i] for i in ids["train"]],
-        "eval": [(apart or own)[i] for i in ids["eval"]],
-    }
-    seen = {json.dumps(task, sort_keys=True) for task in tasks["train"]}
-    if same := sum(json.dumps(task, sort_keys=True) in seen for task in tasks["eval"]):
-        _log.warning("warning: %d of the held-out tasks are training tasks too", same)
-    return Harness(config, tasks)
+    files = {"train": own, "eval": apart or own}
+    ids, held_out = without_overlap(
+        split_tasks(config.tasks, len(own), len(apart) if apart else None),
+        lambda split, i: json.dumps(files[split][i], sort_keys=True),
+    )
+    return Harness(
+        config, {split: [files[split][i] for i in ids[split]] for split in ids}, held_out
+    )
 
 
 def _read(name: str) -> list[Any]:

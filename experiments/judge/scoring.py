@@ -14,7 +14,6 @@ from turnax.experiments.judge.verdicts import Reader, case_of
 from turnax.experiments.models.model import Model
 from turnax.experiments.models.weights import fingerprint
 from turnax.experiments.rollout.summary import Metrics
-from turnax.experiments.runs.checkpoints import Checkpoints
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
 from turnax.experiments.training.learner import Learner
@@ -29,7 +28,7 @@ class Judge:
         self._config = own = config.rl.judge
         run = RunFolder(Path(own.name))
         plan = run.config().plan
-        if Checkpoints(run.path, list(plan)).find(None) != ("judge", plan.get("judge") or None):
+        if run.checkpoints().find(None) != ("judge", plan.get("judge") or None):
             raise UserError(f"rl.judge: {own.name} is not a finished run of algo=judge")
         model, variables = trained_policy(run)
         if not model.reads_like(policy):

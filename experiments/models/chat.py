@@ -35,6 +35,8 @@ class Chat:
         self.tokenizer, self._render = tokenizer, render
         added = tokenizer.get_added_tokens_decoder()
         self.special = {i: token.content for i, token in added.items() if token.special}
+        # In bytes, which is the most tokens that cutting through one of them can add.
+        self._longest_added = max((len(t.content.encode()) for t in added.values()), default=0)
         self._special_ids = {text: i for i, text in self.special.items()}
         names = sorted(self._special_ids, key=len, reverse=True)
         self._specials = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
@@ -106,6 +108,18 @@ class Chat:
         return ids[
             : max((i + 1 for i, token in enumerate(ids) if token in self.special), default=0)
         ]
+
+    def head(self, text: str, tokens: int) -> str:
+        """The text, or if it is far longer than `tokens`, a start of it that is still too long.
+
+        Tokenising takes some 200 bytes a character, so a text that cannot be used is not read.
+        """
+        size = 8 * tokens
+        while size < len(text):
+            if len(self._encode(self._hide(text[:size]))) > tokens + self._longest_added:
+                return text[:size]
+            size *= 2
+        return text
 
     def decode(self, ids: Sequence[int]) -> str:
         """A turn as the environment gets it."""

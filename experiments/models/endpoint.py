@@ -12,12 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from turnax.envs import messages
+from turnax.experiments.addresses import is_loopback_url, key_variable_of
+from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import EndpointConfig
 from turnax.experiments.errors import UserError, describe
 from turnax.experiments.models.chat import Message, Tools, calls_as_text, system_with_tools
+from turnax.experiments.redaction import redacted, secrets_in
 
 A = TypeVar("A")
 B = TypeVar("B")
+_LENGTH_FIELDS = "max_tokens", "max_completion_tokens"  # OpenAI's own newer models need the second
 _TOO_LONG = re.compile(r"context.(length|window|size)|(prompt|input) is too long", re.IGNORECASE)
 
 
@@ -25,6 +29,7 @@ class Reply(NamedTuple):
     text: str
     input_tokens: float
     output_tokens: float
+    was_cut: bool  # by a token limit
 
 
 class TooLongError(Exception):
@@ -38,15 +43,23 @@ class Client:
         except ImportError:
             raise UserError("an endpoint needs the SDK: pip install 'turnax[openai]'") from None
         self._model, self.config = model, config
-        self._key = os.environ.get(config.key_variable, "").strip()
+        self._body = with_secrets(config.body, "endpoint.body")
         self._lock, self._next_request, self._has_answered = threading.Lock(), 0.0, False
         try:
+            # A provider's key goes to that provider alone, unless the user names its variable.
+            provider = key_variable_of(url)
+            self._key = os.environ.get(config.key_variable or provider or "", "").strip()
+            self._is_openai = provider == "OPENAI_API_KEY"
+            account = dict.fromkeys(["OpenAI-Organization", "OpenAI-Project"], openai.Omit())
             self._client = openai.OpenAI(
                 base_url=url,
                 api_key=self._key or "none",  # local servers take any, and the SDK insists on one
+                default_headers=None if self._is_openai else account,
                 max_retries=config.retries,
                 timeout=config.timeout,
-                http_client=openai.DefaultHttpxClient(event_hooks={"request": [self._pace]}),
+                http_client=openai.DefaultHttpxClient(
+                    event_hooks={"request": [self._pace]}, trust_env=not is_loopback_url(url)
+                ),
             )
         except Exception as error:  # of the HTTP library that the SDK happens to use
             raise UserError(f"cannot use the endpoint of {model}: {describe(error)}") from None
@@ -59,12 +72,20 @@ class Client:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def ask(self, history: Sequence[Message], tools: Tools, temperature: float) -> Reply:
+    def ask(
+        self,
+        history: Sequence[Message],
+        tools: Tools,
+        temperature: float,
+        max_tokens: int | None = None,
+    ) -> Reply:
         import openai
 
         native = self.config.native_tools and bool(tools)
         body: dict[str, Any] = {"temperature": temperature} | ({"tools": tools} if native else {})
-        body = {k: v for k, v in (body | self.config.body).items() if v is not None}
+        if not self._body.keys() & _LENGTH_FIELDS:
+            body[_LENGTH_FIELDS[self._is_openai]] = max_tokens
+        body = {k: v for k, v in (body | self._body).items() if v is not None}
         wire: Any = _with_tool_calls(history) if native else _as_plain_text(history, tools)
         try:
             completion = self._client.chat.completions.create(
@@ -74,11 +95,14 @@ class Client:
         except (openai.APIError, AttributeError, LookupError, TypeError, ValueError) as error:
             status = getattr(error, "status_code", None) or 500
             said = str(error).replace(self._key, "...") if self._key else str(error)
+            said = redacted(said, secrets_in(self._body))
             why = f"{type(error).__name__}: {' '.join(said.split())[:300]}"
             if self._has_answered and status in (400, 413) and _TOO_LONG.search(str(error)):
                 raise TooLongError from None
             if self._has_answered and (status in (400, 408, 409, 429) or status >= 500):
                 raise ConnectionError(why) from None
+            if status in (401, 403) and not self._key:
+                why += ". No key was sent: endpoint.key_variable names the variable that holds it"
             # What fails from the start, or for its key or its name, would fail in every episode.
             raise UserError(f"the endpoint of {self._model} gave no completion: {why}") from None
         self._has_answered = True
@@ -98,7 +122,10 @@ def named_client(name: str, config: EndpointConfig) -> Client | None:
         return None
     model, scheme, login, rest = match.groups()
     if not model or login:
-        raise UserError("name an endpoint as MODEL@URL, with its key in $OPENAI_API_KEY")
+        raise UserError(
+            "name an endpoint as MODEL@URL, with its key in the variable that "
+            "endpoint.key_variable names"
+        )
     return Client(model, scheme + rest, config)
 
 
@@ -114,7 +141,8 @@ def _read(completion: Any) -> Reply:
         call = messages.call_message(function.name, arguments)
         text = f"{text}<tool_call>{call}</tool_call>" if text.strip() else call
     counts = (getattr(usage, name, None) for name in ("prompt_tokens", "completion_tokens"))
-    return Reply(str(text), *(math.nan if count is None else float(count) for count in counts))
+    read, said = (math.nan if count is None else float(count) for count in counts)
+    return Reply(str(text), read, said, completion.choices[0].finish_reason == "length")
 
 
 def _with_tool_calls(history: Sequence[Message]) -> list[Message]:

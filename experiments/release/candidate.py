@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from turnax.experiments.errors import UserError
 from turnax.experiments.evaluation.evidence import NotMeasured
 from turnax.experiments.evaluation.intervals import Ratio
 from turnax.experiments.harness.tasks import Harness
-from turnax.experiments.rollout.environments import TaskEnv, TextEnv
+from turnax.experiments.rollout.dialogue import text_limits
+from turnax.experiments.rollout.environments import TaskEnv
+from turnax.experiments.rollout.guard import GuardedEnv
 from turnax.experiments.rollout.played import Played, report_problems
 from turnax.experiments.rollout.players import scripted_message
 from turnax.experiments.rollout.request import Request
@@ -59,15 +61,18 @@ class Demonstrator(Candidate):
 def play_in_text(
     source: TaskEnv, request: Request, rollout: RolloutConfig, take_turn: TakeTurn, parallel: int
 ) -> list[TextEpisode]:
-    """`parallel` instances of the environment each play the next episode that is left."""
-    places = [(start, member) for start in request.starts() for member in range(request.group_size)]
-    left, played, stop = iter(range(len(places))), {}, threading.Event()
+    """`parallel` instances of the environment each play the next episode that is left.
 
-    def work(env: TextEnv) -> None:
+    The first episode is played alone, so that a mistake that would fail them all shows at once.
+    """
+    places = [(start, member) for start in request.starts() for member in range(request.group_size)]
+    played, stop = {}, threading.Event()
+
+    def work(env: GuardedEnv, left: Iterator[int]) -> None:
         try:
             for index in left:
                 start, member = places[index]
-                episode = TextEpisode(source, env, start, rollout.max_turns or source.turn_limit)
+                episode = TextEpisode(env, start, text_limits(source, rollout).max_turns)
                 rng = seeding.generator(start.seed, member)
                 while episode.end is None:
                     if stop.is_set():
@@ -79,14 +84,15 @@ def play_in_text(
             raise
 
     count = min(parallel, len(places)) if rollout.threads else 1
-    seats = [Seat(source.make, rollout.threads) for _ in range(count)]
+    seats = [Seat(source, rollout.step_timeout, rollout.threads) for _ in range(count)]
     try:
-        for wait in [seat.start(work, seat.env) for seat in seats]:
-            wait()
+        for left in (iter([0]), iter(range(1, len(places)))):
+            for wait in [seat.start(work, seat.env, left) for seat in seats]:
+                wait()
     finally:
         stop.set()
         for wait in [seat.close() for seat in seats]:
             wait()
     episodes = [played[index] for index in range(len(places))]
-    report_problems(episodes, source.name)
+    report_problems(episodes, source.name, request.is_evaluation)
     return episodes

@@ -1,47 +1,68 @@
 """A model behind an OpenAI-compatible endpoint, as a candidate.
 
+It has the limits of a local model, counted in the endpoint's own tokens.
 A request that fails after its retries is an infrastructure fault, so its episode is left out and
 never scored 0.
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from turnax.algos.trajectory import End
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.data.conversations import Conversation, is_trained
+from turnax.experiments.errors import describe
 from turnax.experiments.models.endpoint import Client, TooLongError
 from turnax.experiments.release.candidate import Candidate, play_in_text
+from turnax.experiments.rollout.dialogue import TURN_TOKENS, text_limits
 from turnax.experiments.rollout.environments import TaskEnv
 from turnax.experiments.rollout.request import Request
 from turnax.experiments.rollout.text_episode import TextEpisode
 
 
 class Endpoint(Candidate):
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, rollout: RolloutConfig) -> None:
+        self._client, self._turn_tokens = client, rollout.turn_tokens or TURN_TOKENS
 
     def play(self, env: TaskEnv, request: Request, rollout: RolloutConfig) -> Sequence[TextEpisode]:
+        limits = text_limits(env, rollout)
+
+        @functools.cache
+        def prefix() -> float:
+            """The tokens of the system prompt and the tools, which `max_tokens` leaves out."""
+            reply = self._client.ask(env.messages(["."]), env.tools, request.temperature, 1)
+            return reply.input_tokens - 2  # the full stop, and the cue to answer
+
         def take_turn(episode: TextEpisode, rng: np.random.Generator) -> None:
+            ask = functools.partial(
+                self._client.ask, env.messages(episode.texts), env.tools, request.temperature
+            )
             try:
-                reply = self._client.ask(
-                    env.messages(episode.texts), env.tools, request.temperature
-                )
+                # Only a reply tells how long its context was. So one that had too much room is
+                # dropped, and asked for again with the room that a local model would have had.
+                reply = ask(limits.turn_tokens)
+                if reply.input_tokens + reply.output_tokens > limits.max_tokens:
+                    room = int(limits.max_tokens + prefix() - reply.input_tokens)
+                    if room < 1:
+                        return episode.run_out_of_tokens(
+                            f"rollout.max_tokens ({limits.max_tokens})"
+                        )
+                    reply = ask(room) if room < reply.output_tokens else reply
             except TooLongError:
-                episode.end = End.TOKEN_LIMIT
+                return episode.run_out_of_tokens("the endpoint's context, or rollout.max_tokens")
             except ConnectionError as error:
-                episode.lose(error)
-            else:
-                episode.say(*reply)
+                return episode.lose(describe(error))
+            return episode.say(*reply)
 
         return play_in_text(env, request, rollout, take_turn, self._client.config.parallel)
 
     def respond(self, conversations: Sequence[Conversation]) -> list[list[str | None]]:
         def in_place_of(asked: tuple[Conversation, int]) -> str | None:
+            history, tools = asked[0].messages[: asked[1]], asked[0].tools
             with contextlib.suppress(TooLongError, ConnectionError):
-                return self._client.ask(asked[0].messages[: asked[1]], asked[0].tools, 0.0).text
+                return self._client.ask(history, tools, 0.0, self._turn_tokens).text
             return None
 
         turns = [[(c, i) for i, m in enumerate(c.messages) if is_trained(m)] for c in conversations]

@@ -13,10 +13,13 @@ from turnax.experiments.evaluation.evidence import Evidence, NotMeasured
 from turnax.experiments.evaluation.failures import failure_shares, fitting_signal
 from turnax.experiments.evaluation.gate import gated_areas, judge
 from turnax.experiments.evaluation.held_out import success_metrics
-from turnax.experiments.files import open_text
+from turnax.experiments.files import finite, open_text
+from turnax.experiments.redaction import HIDDEN, masked
 from turnax.experiments.release.subject import Named, Subject
 from turnax.experiments.release.trials import EnvTrials, Trials
+from turnax.experiments.rollout.sources import evaluated_on
 from turnax.experiments.runs import evaluations
+from turnax.experiments.runs.sources import changed, find_sources
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +73,9 @@ def evaluate(
     lost = result["end/env_error"], settings.checklist.max_lost
     result |= {
         "split": settings.eval.split,
-        "overrides": {key: _shareable(key, value) for key, value in subject.changes.items()},
+        "evaluated_on": evaluated_on(settings, setting),
+        "overrides": _shareable(subject.changes),
+        "changed_files": _changed_files(subject),
         "advice": fitting_signal(failure_shares(trials.sampled())) if sampled else None,
         "gate": judge(settings.gate, result["checklist"], *lost) if settings.gate else None,
         "against": [],
@@ -91,14 +96,23 @@ def evaluate(
     finally:  # an endpoint that breaks down must not cost what has been measured
         if subject.run:
             _keep(subject.run.path, result)
-    return result
+    return dict(finite(result))
 
 
-def _shareable(key: str, value: Any) -> Any:
-    """A request's body may hold a secret. Its checksum still tells two evaluations apart."""
-    return (
-        f"crc {zlib.crc32(repr(value).encode()):08x}" if key.startswith("endpoint.body") else value
-    )
+def _changed_files(subject: Subject) -> list[str]:
+    """Those of the environment or the harness that are not what the run trained with."""
+    stored = subject.run.info().get("sources", {}) if subject.run else {}
+    names = changed(stored, find_sources(subject.config))
+    return [name for name in names if name.startswith(("env.", "harness."))]
+
+
+def _shareable(changes: dict[str, Any]) -> dict[str, Any]:
+    """Without secrets. A request's body may hold anything, so only its checksum is kept."""
+    return {
+        key: f"crc {zlib.crc32(repr(x).encode()):08x}" if key.startswith("endpoint.body") else x
+        for key, x in masked(changes).items()
+        if x != HIDDEN  # giving the run's key again does not make it another evaluation
+    }
 
 
 def _keep(run: Path, result: dict[str, Any]) -> None:

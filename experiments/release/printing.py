@@ -5,17 +5,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnax.experiments.evaluation.checklist import Entry, shown
+from turnax.experiments.evaluation.held_out import lost_note
+from turnax.experiments.rollout.summary import truncation_note
 
 _SHOWN_DIFFERENCES = 10
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")  # a model's text must not drive the terminal
 
 
 def checklist_lines(result: dict[str, Any]) -> Iterator[str]:
-    rivals, tasks = result["against"], "held-out" if result["split"] == "eval" else "training"
-    success = f"{result['success']:.1%} of {result['tasks']} {tasks} tasks"
-    yield f"{result['policy']} succeeds on {success}. Intervals are 95%."
-    if lost := result["end/env_error"]:
-        yield f"{lost:.1%} of the episodes were lost to errors, and are left out"
+    rivals = result["against"]
+    success = f"{result['success']:.1%} of {result['tasks']} {result['evaluated_on']}"
+    yield f"{result['policy']} succeeds on {success}{lost_note(result)}. Intervals are 95%."
+    if result["changed_files"]:
+        yield f"These have changed since the run trained: {', '.join(result['changed_files'])}"
+    for own in (result, *rivals):
+        if own["lost_episodes"]:
+            share = f"{own['end/env_error']:.1%} of the episodes"
+            yield f"{own['policy']}: {share} were lost to errors, and are left out"
+        if note := truncation_note(own["truncated_turns"]):
+            yield f"{own['policy']}: {note}"
     table = [["", result["policy"], *(x for r in rivals for x in (r["policy"], "lead over it"))]]
     for area, entries in result["checklist"].items():
         table.append([area.replace("_", " ").capitalize()])

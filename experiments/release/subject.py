@@ -17,7 +17,7 @@ from turnax.experiments.release.local import Local
 from turnax.experiments.rollout.environments import TaskEnv
 from turnax.experiments.rollout.sources import Setting, open_setting
 from turnax.experiments.runs import policies
-from turnax.experiments.runs.checkpoints import Checkpoints
+from turnax.experiments.runs.checkpoints import BEST
 from turnax.experiments.runs.folder import RunFolder
 
 BASE = "base"
@@ -61,12 +61,12 @@ class Subject:
 
     def find(self, name: str | None) -> Named:
         """By default the run's latest checkpoint, or the config's policy."""
-        if self.run and (name is None or name == BASE or _CHECKPOINT.fullmatch(name)):
+        if self.run and (name is None or name in (BASE, BEST) or _CHECKPOINT.fullmatch(name)):
             return self._checkpoint(self.run, name)
         if name is None or name == BASE:
             return Named(BASE, self._starting_policy)
         if client := named_client(name, self.config.endpoint):
-            endpoint = Endpoint(client)
+            endpoint = Endpoint(client, self.config.rollout)
             return Named(name.partition("?")[0], lambda: endpoint)
         scripts = self._env.demonstrators if self._env else []
         if name in scripts:
@@ -77,7 +77,7 @@ class Subject:
         if not (place and (Path(place).is_dir() or "/" in place)):
             raise UserError(
                 f"there is no policy {name!r}: name a checkpoint, a run or model folder, a Hub id, "
-                f"MODEL@URL or a demonstrator. {suggestion(name, [BASE, *scripts])}"
+                f"MODEL@URL or a demonstrator. {suggestion(name, [BASE, BEST, *scripts])}"
             )
         policy = PolicyConfig(name=place, revision=revision or None)
         local = Local(*policies.load_policy(policy), self.config)  # only loading can check it
@@ -91,8 +91,7 @@ class Subject:
         return Local(*policies.starting_policy(self.config, self._env), self.config)
 
     def _checkpoint(self, run: RunFolder, name: str | None) -> Named:
-        stages = list(run.config().plan)
-        checkpoints, first = Checkpoints(run.path, stages), f"{stages[0]}-0"
+        checkpoints, first = run.checkpoints(), f"{next(iter(run.config().plan))}-0"
         is_own = self.run is not None and run.path.resolve() == self.run.path.resolve()
 
         def named(at: str, start: Named | None) -> Named:

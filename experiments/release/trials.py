@@ -1,6 +1,5 @@
 """Plays what the checklist asks for, when it asks, and once."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -8,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from turnax.experiments.config.schema import Config, RolloutConfig
-from turnax.experiments.errors import describe
+from turnax.experiments.errors import USER_CODE_ERRORS, describe
 from turnax.experiments.evaluation import rewording
 from turnax.experiments.evaluation.evidence import Change, Evidence, Fault, NotMeasured
 from turnax.experiments.evaluation.held_out import fixed_request, spread
@@ -16,9 +15,10 @@ from turnax.experiments.evaluation.intervals import Ratio
 from turnax.experiments.harness.tasks import Harness
 from turnax.experiments.release import variations
 from turnax.experiments.release.candidate import Candidate
-from turnax.experiments.rollout.environments import TaskEnv
+from turnax.experiments.rollout.environments import TaskEnv, attribute
+from turnax.experiments.rollout.guard import GuardedEnv
 from turnax.experiments.rollout.played import Played, to_outcomes
-from turnax.experiments.rollout.request import Request
+from turnax.experiments.rollout.request import Request, Start
 from turnax.experiments.rollout.summary import Outcomes
 from turnax.experiments.rollout.text_episode import TextEpisode
 
@@ -98,9 +98,10 @@ class EnvTrials(Trials[TaskEnv]):
 
     @functools.cached_property
     def episodes(self) -> Sequence[Played]:
-        with self._setting.make() as env, contextlib.suppress(Exception):
-            self._setting.reset(env, "train", 0, seed=0)
-            env.step("")  # so that no episode's latency includes compiling the environment
+        with GuardedEnv(self._setting, self._config.rollout.step_timeout) as env:
+            # So that no episode's latency includes compiling a built-in environment.
+            if env.call("reading it", lambda own: attribute(own, "declaration")):
+                TextEpisode(env, Start("train", 0, 0), max_turns=1).say("", 0, 0)
         return super().episodes
 
     def faulty(self, fault: Fault) -> Outcomes:
@@ -139,7 +140,7 @@ class EnvTrials(Trials[TaskEnv]):
         def reword(text: str) -> str:
             try:
                 return str((own and own(text)) or rewording.reworded(text))
-            except Exception as error:
+            except USER_CODE_ERRORS as error:
                 raise NotMeasured(f"the environment's reword raised {describe(error)}") from None
 
         rewrites: dict[str, tuple[variations.Rewrite, variations.Rewrite]] = {

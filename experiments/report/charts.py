@@ -18,11 +18,11 @@ class Chart(NamedTuple):
     svg: bytes
 
 
-def charts(rows: Sequence[Row], alarms: Sequence[Alarm]) -> Iterator[Chart]:
-    """Those that one stage's rows and alarms can fill."""
+def charts(rows: Sequence[Row], alarms: Sequence[Alarm], success_title: str) -> Iterator[Chart]:
+    """Those that one stage's rows can fill."""
     plots: list[tuple[str, Callable[[Axes, Sequence[Row]], None], str | None]] = [
         ("Training reward", _reward, "reward_hacking"),
-        ("Held-out success", _success, "reward_hacking"),
+        (success_title, _success, "reward_hacking"),
         ("Groups with no advantage", _idle_groups, "stall"),
         ("The curriculum's pool", _curriculum, None),
         ("Loss", _loss, None),
@@ -33,7 +33,7 @@ def charts(rows: Sequence[Row], alarms: Sequence[Alarm]) -> Iterator[Chart]:
         plot(axes, rows)
         if not axes.has_data():
             continue
-        for alarm in (alarm for alarm in alarms if alarm.kind == kind):
+        for alarm in (a for a in alarms if (a.stage, a.kind) == (rows[0]["stage"], kind)):
             axes.axvline(alarm.steps[0], color=RED, linestyle="--", label="alarm")
         axes.set(xlabel=f"{rows[0]['stage']} step", xlim=(0, max(rows[-1]["step"], 1)))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

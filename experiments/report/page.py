@@ -14,8 +14,12 @@ from turnax.experiments.config.loading import shareable
 from turnax.experiments.config.yaml_files import dump_yaml
 from turnax.experiments.errors import UserError, describe
 from turnax.experiments.evaluation.checklist import shown
-from turnax.experiments.files import write_text
+from turnax.experiments.evaluation.held_out import lost_note
+from turnax.experiments.files import local_path, write_text
+from turnax.experiments.redaction import masked
 from turnax.experiments.report.charts import charts
+from turnax.experiments.rollout.environments import HELD_OUT
+from turnax.experiments.rollout.summary import truncation_note
 from turnax.experiments.runs import episodes, evaluations
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
@@ -37,6 +41,9 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path:
         raise UserError(f"{folder.path / 'metrics.jsonl'} is damaged: {describe(error)}") from None
     stages = [list(own) for _, own in itertools.groupby(rows, lambda row: row["stage"])]
     is_hacked = any(alarm.kind == "reward_hacking" and alarm.is_on for alarm in alarms)
+    evaluated = next((row for row in reversed(rows) if row.get("eval/success") is not None), {})
+    evaluated_on = folder.evaluated_on()
+    title = "Held-out success" if evaluated_on == HELD_OUT else f"Success on {evaluated_on}"
     script = (_HERE / "browser.js").read_text("utf-8")
     page = _template().render(
         name=folder.path.resolve().name,
@@ -46,17 +53,14 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path:
         last=rows[-1] if rows else None,
         is_finished=bool(rows)
         and (rows[-1]["stage"], rows[-1]["step"]) == [*config.plan.items()][-1],
-        evaluated=next(
-            (row for row in reversed(rows) if row.get("eval/success") is not None), None
-        ),
+        evaluated=evaluated,
+        evaluated_on=evaluated_on,
+        truncation=truncation_note(evaluated.get("eval/truncated_turns")),
         is_watched=any("monitor/reward/mean" in row for row in rows),
         alarms=alarms,
         titles=TITLES,
         advice=None if is_hacked else signal_for(rows[-STALL_STEPS:]),
-        stages={
-            own[0]["stage"]: list(charts(own, [a for a in alarms if a.stage == own[0]["stage"]]))
-            for own in reversed(stages)
-        },
+        stages={own[0]["stage"]: list(charts(own, alarms, title)) for own in reversed(stages)},
         evaluation=_evaluation(folder.path, list(config.plan), problems),
         steps=_episodes(folder.path, rows, problems),
         problems=problems,
@@ -64,7 +68,7 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path:
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
-    path = Path(out) if out else folder.path / "report.html"
+    path = local_path(out) if out else folder.path / "report.html"
     try:
         write_text(path, page.encode(errors="replace").decode())
     except (OSError, ValueError) as error:
@@ -75,7 +79,7 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path:
 def _template() -> jinja2.Template:
     loader = jinja2.FileSystemLoader(_HERE)
     env = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    env.filters |= {"shown": shown, "base64": _base64}
+    env.filters |= {"shown": shown, "lost_note": lost_note, "masked": masked, "base64": _base64}
     env.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return env.get_template("page.html")
 
@@ -90,6 +94,7 @@ def _evaluation(run: Path, stages: list[str], problems: list[str]) -> dict[str, 
         if "overrides" in result
         and result.get("policy") in latest
         and result.get("checklist")
+        and not result.get("changed_files")
         and not any(key.startswith(("env.", "harness.", "eval.")) for key in result["overrides"])
     ]
     return next(reversed(fitting or [r for r in results if "overrides" not in r]), None)

@@ -1,6 +1,5 @@
 """Runs a reproduction, and writes its figure and `result.json`."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 from turnax.experiments.analysis import style
 from turnax.experiments.comparison.statistics import ENOUGH_SEEDS
 from turnax.experiments.errors import UserError
-from turnax.experiments.files import write_text
+from turnax.experiments.files import write_json
 from turnax.experiments.reproduction.lab import TUNING_SEED, Lab
 from turnax.experiments.reproduction.verdicts import Part, deciding
 from turnax.experiments.runs.folder import commit
@@ -36,12 +35,13 @@ def reproduce(
     seeds: int | None = None,
     toy: bool = False,
     workers: int | None = None,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """The folder is a sweep's, so the same call resumes, and more seeds add to it."""
     least = 2 if toy else ENOUGH_SEEDS
     if not least <= (count := least if seeds is None else seeds) <= TUNING_SEED:
         raise UserError(f"a reproduction takes {least} to {TUNING_SEED} seeds, not {seeds}")
-    folder, started = SweepFolder(out), time.perf_counter()
+    folder, started = SweepFolder(out, accept_changes), time.perf_counter()
     folder.check_ours()
     with open_pool(workers, devices=1, all_tiny=True) as pool:
         lab = Lab(folder, pool, list(range(count)), toy)
@@ -56,7 +56,7 @@ def reproduce(
     result |= {"besides": [part._asdict() for part in besides]}
     result |= {"tuning": lab.tuned, "commit": commit(), "seconds": time.perf_counter() - started}
     style.save(figure, folder.path / "figure")
-    write_text(folder.path / "result.json", json.dumps(result, indent=1) + "\n")
+    write_json(folder.path / "result.json", result)
     return result
 
 

@@ -82,4 +82,8 @@ def _interval(values: Host, tests: int) -> tuple[float, float, float]:
         raise ValueError(f"a verdict needs a finite number from each of several seeds: {values}")
     error = values.std(ddof=1) / math.sqrt(len(values))
     mean, half = float(values.mean()), float(stdtrit(len(values) - 1, 1 - 0.025 / tests) * error)
+    if np.ptp(values) < 1e-12:
+        # Seeds that all tie show no spread. This share of seeds could differ and not be among
+        # them, and a value is a share, a difference of two, or a logarithm of about their size.
+        half = (1 - (0.05 / tests) ** (1 / len(values))) * max(1, abs(mean))
     return mean, mean - half, mean + half

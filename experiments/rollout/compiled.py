@@ -92,6 +92,7 @@ class _Progress(NamedTuple):
     episodes: Any
     rewards: jax.Array
     end: jax.Array
+    truncated_turns: jax.Array
 
 
 def play(
@@ -135,7 +136,7 @@ def play(
         return record, said
 
     def next_turn(progress: _Progress) -> _Progress:
-        turn, record, episodes, rewards, end = progress
+        turn, record, episodes, rewards, end, truncated = progress
         live = end == _LIVE
         record, said = speak(_read(extend, slots, record, live, _READ_BLOCK), turn, live)
         outcome = jax.vmap(env.step)(episodes, said)
@@ -151,14 +152,17 @@ def play(
             _LIVE,
         )
         rewards = rewards.at[:, turn].set(jnp.where(live, outcome.reward, 0))
-        return _Progress(turn + 1, record, episodes, rewards, end)
+        truncated += live & ~stopped[:, 0]
+        return _Progress(turn + 1, record, episodes, rewards, end, truncated)
 
     start = _Progress(
         turn=jnp.int32(0),
         record=record,
         episodes=episodes,
         rewards=jnp.zeros((rows, limits.max_turns), jnp.float32),
-        end=jnp.where(fits, _LIVE, End.TOKEN_LIMIT.value).astype(jnp.int32),
+        # A prompt that leaves no room is not the agent's failure.
+        end=jnp.where(fits, _LIVE, End.ENV_ERROR.value).astype(jnp.int32),
+        truncated_turns=jnp.zeros(rows, jnp.int32),
     )
     final = jax.lax.while_loop(lambda progress: (progress.end == _LIVE).any(), next_turn, start)
     success, metrics = jax.vmap(env.judge)(final.episodes)
@@ -167,6 +171,7 @@ def play(
         "length": final.record.length[:, None],
         "rewards": final.rewards,
         "end": final.end,
+        "truncated_turns": final.truncated_turns,
         "success": success,
         "metrics": metrics,
     }

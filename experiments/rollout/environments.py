@@ -19,17 +19,20 @@ from turnax.algos.trajectory import Host
 from turnax.envs.gym_view import GymView
 from turnax.envs.registry import BUILT_IN, declare
 from turnax.experiments import seeding
+from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import EnvConfig
 from turnax.experiments.config.validation import checked
-from turnax.experiments.errors import UserError, describe, suggestion
+from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe, suggestion
 from turnax.experiments.models.chat import Message
 from turnax.experiments.plugins import is_plugin, load_plugin, parameters
+from turnax.experiments.redaction import redacted, secrets_in
 from turnax.experiments.rollout.symbols import symbol_view
 from turnax.experiments.rollout.token_env import TokenEnv
 from turnax.experiments.sop_bench.env import SopBench, SopBenchOptions
 
 TextEnv = gymnasium.Env[str, str]
 
+HELD_OUT, FRESH_SEEDS, TRAINING_TASKS = "held-out tasks", "fresh seeds", "training tasks"
 HELD_OUT_SHARE = 0.2
 SEED_POOL = 1280  # the tasks of an environment that does not say how many it has
 
@@ -47,6 +50,8 @@ class TaskEnv:
     seed_is_task: bool  # the environment draws its task from the seed
     token_view: Callable[[Tokenizer], TokenEnv] | None  # of one that can be compiled
     no_training: str | None = None  # why it may only be evaluated on
+    held_out: str = HELD_OUT  # what the `eval` split is, for whoever reports on it
+    secrets: Sequence[str] = dataclasses.field(default=(), repr=False)  # among its options
 
     @property
     def turn_limit(self) -> int:
@@ -85,15 +90,17 @@ class TaskEnv:
 
 
 def open_environment(config: EnvConfig) -> TaskEnv:
-    name, factory = config.name, _factory(config)
+    config = dataclasses.replace(config, options=with_secrets(config.options, "env"))
+    name, factory, secrets = config.name, _factory(config), secrets_in(config.options)
 
     def make_one() -> TextEnv:
         try:
             env = factory()
         except UserError:
             raise
-        except Exception as error:
-            raise UserError(f"cannot create the environment {name}: {describe(error)}") from error
+        except USER_CODE_ERRORS as error:
+            why = describe(error, secrets)
+            raise UserError(f"cannot create the environment {name}: {why}") from error
         if not isinstance(env, gymnasium.Env):
             raise UserError(f"{name} must give a gymnasium.Env, not a {type(env).__name__}")
         return env
@@ -110,15 +117,19 @@ def open_environment(config: EnvConfig) -> TaskEnv:
         return TaskEnv(
             name=name,
             make=make_one,
-            system_prompt=read("system_prompt", str) or "",
+            system_prompt=redacted(read("system_prompt", str) or "", secrets),
             tools=[_wrapped(tool) for tool in read("tools", list[dict[str, Any]]) or []],
             symbols=read("symbols", list[str]) or [],
             demonstrators=list(read("demonstrators", dict[str, Any]) or {}),
-            max_turns=read("max_turns", int),
+            # The last is where gymnasium's `TimeLimit` keeps it.
+            max_turns=read("max_turns", int)
+            or read("max_episode_steps", int)
+            or read("_max_episode_steps", int),
             task_ids=split_tasks(name, num_tasks, read("num_eval_tasks", int)),
             seed_is_task=num_tasks is None,
             token_view=view if type(env) is GymView else None,  # a wrapper cannot be compiled
             no_training=read("no_training", str),
+            secrets=secrets,
         )
 
 

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from turnax.algos.trajectory import End, Host, Trajectory
+from turnax.algos.trajectory import Host, Trajectory
 from turnax.experiments.rollout.dialogue import Dialogue
-from turnax.experiments.rollout.environments import TextEnv
+from turnax.experiments.rollout.guard import GuardedEnv
 from turnax.experiments.rollout.played import metric_columns
 from turnax.experiments.rollout.request import Start
 from turnax.experiments.rollout.text_episode import TextEpisode
 
 
 class Episode(TextEpisode):
-    def __init__(self, dialogue: Dialogue, env: TextEnv, start: Start) -> None:
-        super().__init__(dialogue.env, env, start, dialogue.limits.max_turns)
+    def __init__(self, dialogue: Dialogue, env: GuardedEnv, start: Start) -> None:
         self.dialogue = dialogue
+        super().__init__(env, start, dialogue.limits.max_turns)
         self.tokens: list[int] = []
         self.logp: list[float] = []
         self.turn: list[int] = []
@@ -38,15 +38,19 @@ class Episode(TextEpisode):
         """Plays one turn. A turn that was cut short is played as far as it got."""
         context = len(self.dialogue.prefix) + len(self.tokens)
         self._append(tokens, logp, len(self.rewards))
-        self.say(self.dialogue.chat.decode(tokens), context, len(tokens))
+        chat = self.dialogue.chat
+        self.say(chat.decode(tokens), context, len(tokens), tokens[-1] not in chat.stop_ids)
         if self.error is None:
             self._read(self.dialogue.reply(tokens[-1], self.texts[-1]))
 
     def _read(self, tokens: Sequence[int]) -> None:
         if len(self.tokens) + len(tokens) < self.dialogue.limits.max_tokens:
             self._append(tokens, [0.0] * len(tokens), -1)
-        elif self.end is None:
-            self.end = End.TOKEN_LIMIT
+        else:
+            self.run_out_of_tokens(f"rollout.max_tokens ({self.dialogue.limits.max_tokens})")
+
+    def _kept(self, text: str) -> str:
+        return self.dialogue.chat.head(super()._kept(text), self.dialogue.limits.max_tokens)
 
     def _append(self, tokens: Sequence[int], logp: Sequence[float], turn: int) -> None:
         self.tokens += tokens
@@ -73,5 +77,6 @@ def to_trajectory(dialogue: Dialogue, episodes: Sequence[Episode]) -> Trajectory
         success=np.array([episode.success for episode in episodes], bool),
         end=np.array([episode.end for episode in episodes], np.int32),
         task=np.array([episode.start.task for episode in episodes], np.int32),
+        truncated_turns=np.array([episode.truncated_turns for episode in episodes], np.int32),
         metrics=metric_columns(episodes),
     )

@@ -44,12 +44,12 @@ class HostedRollouts:
         episodes = _Batch(self, request, starts).play()
         self.engine.close()
         if not request.may_all_fail:
-            report_problems(episodes, self.dialogue.env.name)
+            report_problems(episodes, self.dialogue.env.name, request.is_evaluation)
         return episodes
 
     def seat(self, row: int) -> Seat:
         if row not in self._seats:
-            self._seats[row] = Seat(self.dialogue.env.make, self._threads)
+            self._seats[row] = Seat(self.dialogue.env, self.dialogue.step_timeout, self._threads)
         return self._seats[row]
 
     def close(self) -> None:

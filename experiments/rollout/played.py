@@ -13,6 +13,8 @@ from turnax.experiments.data.conversations import Conversation
 from turnax.experiments.errors import UserError
 from turnax.experiments.rollout.summary import Outcomes
 
+PROMPT_TOO_LONG = "a prompt that does not fit "  # an episode's error, followed by the limit
+
 _log = logging.getLogger(__name__)
 
 
@@ -26,6 +28,9 @@ class Played(Protocol):
     seconds: float
 
     @property
+    def truncated_turns(self) -> int: ...
+
+    @property
     def input_tokens(self) -> float: ...
 
     @property
@@ -34,15 +39,20 @@ class Played(Protocol):
     def conversations(self) -> list[Conversation]: ...
 
 
-def report_problems(episodes: Sequence[Played], name: str) -> None:
-    """Of these episodes and of those that other hosts played with them."""
+def report_problems(episodes: Sequence[Played], name: str, is_evaluation: bool) -> None:
+    """Of these episodes and of those that other hosts played with them.
+
+    Losing them all stops the run, unless a training batch happened to draw only long prompts.
+    """
     shares = hosts.gather([(episode.error, episode.judged) for episode in episodes])
     errors, judged = zip(*itertools.chain(*shares), strict=True)
-    if lost := [error for error in errors if error]:
-        if len(lost) == len(errors):
-            raise UserError(f"{name} failed in every episode, with {lost[0]}")
-        _log.warning("%.3g%% of episodes lost to %s", 100 * len(lost) / len(errors), lost[0])
-    if not any(judged):
+    lost = [error for error in errors if error]
+    faults = [error for error in lost if not error.startswith(PROMPT_TOO_LONG)]
+    if len(lost) == len(errors) and (faults or is_evaluation):
+        raise UserError(f"{name} failed in every episode, with {(faults or lost)[0]}")
+    for alike in filter(None, (faults, [error for error in lost if error not in faults])):
+        _log.warning("%.3g%% of episodes lost to %s", 100 * len(alike) / len(errors), alike[0])
+    if not any(judged) and len(lost) < len(errors):
         _log.warning("no episode reported 'success', so all count as failures")
 
 
@@ -55,7 +65,7 @@ def metric_columns(episodes: Sequence[Played]) -> dict[str, Host]:
 
 
 def to_outcomes(episodes: Sequence[Played], samples: int) -> Outcomes:
-    names = "success", "end", "output_tokens", "input_tokens", "seconds"
+    names = "success", "end", "output_tokens", "input_tokens", "seconds", "truncated_turns"
     columns = {name: np.array([getattr(e, name) for e in episodes]) for name in names}
     turns = np.array([len(episode.rewards) for episode in episodes])
     return Outcomes(turns=turns, metrics=metric_columns(episodes), **columns).grouped(samples)

@@ -10,10 +10,11 @@ from turnax.algos.policy.transformer import Variables
 from turnax.experiments import seeding
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.devices import Devices
-from turnax.experiments.errors import UserError, describe, suggestion
+from turnax.experiments.errors import UserError, suggestion
 from turnax.experiments.rollout.dialogue import Dialogue
-from turnax.experiments.rollout.environments import TextEnv, attribute
+from turnax.experiments.rollout.environments import attribute
 from turnax.experiments.rollout.episode import Episode
+from turnax.experiments.rollout.guard import EnvError, GuardedEnv
 from turnax.experiments.rollout.played import report_problems
 from turnax.experiments.rollout.request import Request, Start
 from turnax.experiments.rollout.sources import open_hosted
@@ -42,24 +43,25 @@ def _demonstrate(
     dialogue: Dialogue, name: str, request: Request, starts: Sequence[Start]
 ) -> list[Episode]:
     episodes = []
-    with dialogue.env.make() as env:
+    with GuardedEnv(dialogue.env, dialogue.step_timeout) as env:
         for start in starts:
             for member in range(request.group_size):
                 episode, rng = Episode(dialogue, env, start), seeding.generator(start.seed, member)
                 while episode.end is None:
                     _take_turn(episode, name, rng)
                 episodes.append(episode)
-    report_problems(episodes, dialogue.env.name)
+    report_problems(episodes, dialogue.env.name, request.is_evaluation)
     return episodes
 
 
-def scripted_message(env: TextEnv, name: str, rng: np.random.Generator) -> str:
+def scripted_message(env: GuardedEnv, name: str, rng: np.random.Generator) -> str:
+    what = f"the demonstrator {name!r}"
     try:
-        text = attribute(env, "demonstrators")[name](rng)
-    except Exception as error:
-        raise UserError(f"the demonstrator {name!r} failed: {describe(error)}") from error
+        text = env.call(what, lambda own: attribute(own, "demonstrators")[name](rng))
+    except EnvError as error:
+        raise UserError(f"{what} failed: {error}") from error
     if not isinstance(text, str):
-        raise UserError(f"the demonstrator {name!r} must return a str, not {type(text).__name__}")
+        raise UserError(f"{what} must return a str, not {type(text).__name__}")
     return text
 
 

@@ -17,6 +17,7 @@ from turnax.experiments.addresses import is_loopback, is_loopback_url
 from turnax.experiments.errors import UserError, needing_extra
 from turnax.experiments.harness.client import Rollout
 from turnax.experiments.harness.tasks import Harness
+from turnax.experiments.redaction import redacted, secrets_in
 from turnax.experiments.rollout.dialogue import Limits
 from turnax.experiments.rollout.played import metric_columns, report_problems
 from turnax.experiments.rollout.request import Request, Start
@@ -26,7 +27,6 @@ from turnax.experiments.serving.sampler import Sampler
 with needing_extra("serve", "a harness"):
     from turnax.experiments.harness.launchers import HarnessError, launcher_for
     from turnax.experiments.serving.app import Server, invitation
-    from turnax.experiments.serving.calls import redacted
     from turnax.experiments.serving.episodes import Episodes, Report
     from turnax.experiments.serving.listening import Listener, bind, server_key
     from turnax.experiments.serving.policy import Policy
@@ -84,18 +84,19 @@ class RecordedRollouts:
                 recordings = playing.result()
             finally:
                 playing.cancel()
+        for start in range(0, len(recordings), request.group_size):
+            _score_unreported(recordings[start : start + request.group_size])
         if request.may_all_fail:
             return recordings
-        report_problems(recordings, "the harness")
+        report_problems(recordings, "the harness", request.is_evaluation)
         if names := next((r.models for r in recordings if len(r.models) > 1), None):
             self._say_once(
                 f"an episode called the models {' and '.join(sorted(names))}. The policy answers "
                 "and is trained as all of them, so give a grader or a simulated user its own URL."
             )
-        if not any(hosts.gather(any(recording.turns for recording in recordings))):
+        if not any(hosts.gather(any(r.turns or r.had_no_room for r in recordings))):
             raise UserError(
-                f"the harness got no turn from the policy. It must call the base URL that it is "
-                f"given, with a prompt that fits rollout.max_tokens ({self.limits.max_tokens})."
+                "the harness got no turn from the policy. It must call the base URL it is given."
             )
         return recordings
 
@@ -156,7 +157,7 @@ class RecordedRollouts:
                 )
             else:
                 why = running.result() if running.done() else f"no reward in {config.timeout:g} s"
-                await self._episodes.lose(recording, why)
+                await self._episodes.abandon(recording, why)
             await saved
         finally:
             running.cancel()
@@ -169,14 +170,25 @@ class RecordedRollouts:
         try:
             await self._launcher.run(rollout)
         except HarnessError as error:
-            why, _, details = redacted(str(error), self._server.keys(*recording.secrets)).partition(
-                "\n"
-            )
-            self._say_once(f"the harness failed with {why[:500]}", details)
+            keys = self._server.keys(*recording.secrets, *secrets_in(self._harness.config.command))
+            why, _, details = redacted(str(error), keys).partition("\n")
+            if recording.limit is None:  # at a limit, raising is what a harness does
+                self._say_once(f"the harness failed with {why[:500]}", details)
             return why[:500]
         if self._launcher.reports_later:
             await asyncio.wait([saved])
         return "an end with no call of update_reward"
+
+
+def _score_unreported(group: Sequence[Recording]) -> None:
+    """An episode that ran into a limit without a reward gets 0, or the group's worst if lower.
+
+    So running into a limit never pays, whatever the scale of the harness's rewards.
+    """
+    worst = min([0.0, *(sum(recording.rewards) for recording in group)])
+    for recording in group:
+        if recording.error is None and recording.turns and not recording.rewards:
+            recording.rewards = [0.0] * (len(recording.turns) - 1) + [worst]
 
 
 def to_trajectory(
@@ -206,6 +218,7 @@ def to_trajectory(
         success=np.array([recording.success for recording in recordings], bool),
         end=np.array([recording.end for recording in recordings], np.int32),
         task=tasks.astype(np.int32),
+        truncated_turns=np.array([r.truncated_turns for r in recordings], np.int32),
         metrics=metric_columns(recordings),
         **{name: x.reshape(len(x), -1) for name, x in arrays.items()},
     )

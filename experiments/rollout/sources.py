@@ -16,9 +16,10 @@ from turnax.experiments.harness.tasks import Harness, open_harness
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.compiled import CompiledRollouts
 from turnax.experiments.rollout.dialogue import TURN_TOKENS, Dialogue, Limits
-from turnax.experiments.rollout.environments import TaskEnv, open_environment
+from turnax.experiments.rollout.environments import TRAINING_TASKS, TaskEnv, open_environment
 from turnax.experiments.rollout.hosted import HostedRollouts
 from turnax.experiments.rollout.request import Request, Rollouts
+from turnax.experiments.rollout.splits import with_checked_split
 from turnax.experiments.serving.sampler import CONTEXT_TOKENS, Sampler
 
 if TYPE_CHECKING:
@@ -33,7 +34,14 @@ Setting = TaskEnv | Harness  # where episodes are played
 def open_setting(config: Config) -> Setting | None:
     if config.harness:
         return open_harness(config.harness)
-    return open_environment(config.env) if config.env else None
+    if config.env is None:
+        return None
+    return with_checked_split(open_environment(config.env), config.rollout.step_timeout)
+
+
+def evaluated_on(config: Config, setting: Setting) -> str:
+    """What a success figure is measured on, in words."""
+    return setting.held_out if config.eval.split == "eval" else TRAINING_TASKS
 
 
 def open_rollouts(

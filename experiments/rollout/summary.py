@@ -8,6 +8,7 @@ import numpy as np
 from turnax.algos.trajectory import End, Host, Trajectory
 
 Metrics = dict[str, float | None]
+_MANY_TRUNCATED = 0.25  # of the turns
 
 
 class Outcomes(NamedTuple):
@@ -19,6 +20,7 @@ class Outcomes(NamedTuple):
     output_tokens: Host
     input_tokens: Host  # the whole context of each turn, as an API would count it
     seconds: Host
+    truncated_turns: Host
     metrics: dict[str, Host]
 
     @property
@@ -44,7 +46,8 @@ def outcomes_of(episodes: Trajectory, samples: int) -> Outcomes:
     context = len(episodes.prefix) + np.arange(sampled.shape[1]) % episodes.row_width
     untimed = np.full(len(sampled), np.nan)
     counts = episodes.num_turns, sampled.sum(-1), opens_turn @ context, untimed
-    return Outcomes(episodes.success, episodes.end, *counts, episodes.metrics).grouped(samples)
+    rest = episodes.truncated_turns, episodes.metrics
+    return Outcomes(episodes.success, episodes.end, *counts, *rest).grouped(samples)
 
 
 def mean(values: Host) -> float | None:
@@ -56,13 +59,25 @@ def mean(values: Host) -> float | None:
 
 def summarise(outcomes: Outcomes) -> Metrics:
     valid = outcomes.valid
+    turns = int(outcomes.turns[valid].sum())
     return {
         "success": mean(outcomes.success[valid]),
         "turns/mean": mean(outcomes.turns[valid]),
         "tokens/mean": mean(outcomes.output_tokens[valid]),
+        "truncated_turns": int(outcomes.truncated_turns[valid].sum()) / turns if turns else None,
         **{f"end/{end.name.lower()}": mean(outcomes.end == end) for end in End},
         **{f"metrics/{name}": mean(values[valid]) for name, values in outcomes.metrics.items()},
     }
+
+
+def truncation_note(share: float | None) -> str | None:
+    """What to say if many turns were cut short."""
+    if share is None or share < _MANY_TRUNCATED:
+        return None
+    return (
+        f"{share:.0%} of the turns were cut short by a token limit, and played as far as they "
+        "got. If the agent needs more room, raise rollout.turn_tokens."
+    )
 
 
 def prefixed(section: str, metrics: Metrics) -> Metrics:

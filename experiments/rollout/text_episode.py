@@ -1,26 +1,33 @@
 """One episode of a gymnasium text environment, whoever speaks in it."""
 
-import logging
 import math
 import numbers
+import reprlib
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from turnax.algos.trajectory import End
+from turnax.algos.trajectory import LARGEST_REWARD, End
 from turnax.experiments.data.conversations import Conversation
-from turnax.experiments.errors import UserError, describe
-from turnax.experiments.rollout.environments import TaskEnv, TextEnv
+from turnax.experiments.errors import UserError
+from turnax.experiments.redaction import redacted
+from turnax.experiments.rollout.guard import EnvError, GuardedEnv
+from turnax.experiments.rollout.played import PROMPT_TOO_LONG
 from turnax.experiments.rollout.request import Start
 
-_log = logging.getLogger(__name__)
+
+class Step(NamedTuple):
+    observation: str
+    reward: float  # NaN if the environment gave no usable one
+    terminated: bool
+    truncated: bool
+    success: bool | None  # None if it has not said
+    metrics: dict[str, float]
 
 
 class TextEpisode:
-    def __init__(self, source: TaskEnv, env: TextEnv, start: Start, max_turns: int) -> None:
-        self.source, self.env, self.start, self._max_turns = source, env, start, max_turns
+    def __init__(self, env: GuardedEnv, start: Start, max_turns: int) -> None:
+        self.source, self.env, self.start, self._max_turns = env.source, env, start, max_turns
         self.texts: list[str] = []  # the prompt, then each turn and the reply to it
         self.rewards: list[float] = []
         self.metrics: dict[str, float] = {}
@@ -28,14 +35,15 @@ class TextEpisode:
         self.end: End | None = None
         self.error: str | None = None
         self.input_tokens = self.output_tokens = self.seconds = 0.0
+        self.truncated_turns = 0
         self._began = time.perf_counter()
+        where = start.split, start.task, start.seed, start.step, start.content
         try:
-            where = start.split, start.task, start.seed, start.step, start.content
-            self.texts.append(source.reset(env, *where))
-        except UserError:
-            raise
-        except Exception as error:
-            self.lose(error)
+            prompt = env.call(f"reset() of {self._task}", lambda e: self.source.reset(e, *where))
+        except EnvError as error:
+            self.lose(str(error))
+        else:
+            self.texts.append(self._kept(prompt))
 
     @property
     def total_reward(self) -> float:
@@ -44,50 +52,92 @@ class TextEpisode:
     def conversations(self) -> list[Conversation]:
         return [Conversation(self.source.messages(self.texts), self.source.tools)]
 
-    def say(self, message: str, input_tokens: float, output_tokens: float) -> None:
+    def say(
+        self, message: str, input_tokens: float, output_tokens: float, was_cut: bool = False
+    ) -> None:
         """Plays one turn. The counts are NaN for a speaker that has no tokens."""
         try:
-            result = self.env.step(message)
-        except Exception as error:
-            return self.lose(error)
-        observation, reward, terminated, truncated, info = checked_step(self.source.name, result)
-        if not math.isfinite(reward):
-            return self.lose(ValueError(f"the reward is {reward}"))
-        self.rewards.append(reward)
-        self.texts += [message, observation]
-        self.success, self.judged = bool(info.get("success", False)), "success" in info
-        self.metrics |= {
-            str(name): float(value)
-            for name, value in (info.get("metrics") or {}).items()
-            if isinstance(value, numbers.Real | np.bool_)
-        }
+            what = f"step() in turn {len(self.rewards) + 1} of {self._task}"
+            result = self.env.call(what, lambda env: env.step(message))
+        except EnvError as error:
+            return self.lose(str(error))
+        step = checked_step(self.source.name, result)
+        if math.isnan(step.reward):
+            return self.lose(f"ValueError: the reward is {result[1]}")
+        self.rewards.append(step.reward)
+        self.texts += [message, self._kept(step.observation)]
+        self.success, self.judged = bool(step.success), step.success is not None
+        self.metrics |= step.metrics
         self.input_tokens += input_tokens
         self.output_tokens += output_tokens
+        self.truncated_turns += was_cut
         self.seconds = time.perf_counter() - self._began
-        if terminated:
+        if step.terminated:
             self.end = End.FINISHED
-        elif truncated or len(self.rewards) == self._max_turns:
+        elif step.truncated or len(self.rewards) == self._max_turns:
             self.end = End.TURN_LIMIT
         return None
 
-    def lose(self, error: Exception) -> None:
-        _log.debug("an episode of task %d was lost", self.start.task, exc_info=error)
-        self.end, self.error, self.success = End.ENV_ERROR, describe(error), False
+    def run_out_of_tokens(self, limit: str) -> None:
+        """That is the agent's failure, unless it never had a turn."""
+        if not self.rewards:
+            self.lose(PROMPT_TOO_LONG + limit)
+        elif self.end is None:
+            self.end = End.TOKEN_LIMIT
+
+    def lose(self, why: str) -> None:
+        self.end, self.error, self.success = End.ENV_ERROR, why, False
+
+    @property
+    def _task(self) -> str:
+        return f"{self.start.split} task {self.source.task_ids[self.start.split][self.start.task]}"
+
+    def _kept(self, text: str) -> str:
+        """What the episode keeps of the environment's text, and shows to the agent."""
+        return redacted(text, self.source.secrets)
 
 
-def checked_step(name: str, result: Any) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
+def checked_step(name: str, result: Any) -> Step:
     """A broken protocol is the user's to fix, where an exception only loses an episode."""
-    try:
-        observation, reward, terminated, truncated, info = result
-        reward = float(reward)
-    except (TypeError, ValueError):
+    if not (isinstance(result, tuple | list) and len(result) == 5):
         raise UserError(
             f"{name}: step() must give (observation, reward, terminated, truncated, info)"
-        ) from None
+        )
+    observation, given, terminated, truncated, info = result
     if not isinstance(observation, str):
         raise UserError(f"{name}: an observation must be a str, not {type(observation).__name__}")
     if not isinstance(info, Mapping) or not isinstance(info.get("metrics") or {}, Mapping):
         raise UserError(f"{name}: info and info['metrics'] must be dictionaries")
-    if terminated and "success" not in info:
-        raise UserError(f"{name}: the last info must hold 'success', the verifier's verdict")
-    return observation, reward, bool(terminated), bool(truncated), info
+    try:
+        reward = math.nan if given is None else float(given)
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"{name}: a reward must be a number, not {reprlib.repr(given)}") from None
+    ends = (
+        bool(_flag(terminated, f"{name}: terminated")),
+        bool(_flag(truncated, f"{name}: truncated")),
+    )
+    if not abs(reward) < LARGEST_REWARD:  # a grader that failed may have no verdict either
+        return Step(observation, math.nan, *ends, None, {})
+    success = _flag(info.get("success"), f"{name}: info['success']")
+    if ends[0] and success is None:
+        found = ", and it is None" * ("success" in info)
+        raise UserError(f"{name}: the last info must hold 'success', the verifier's verdict{found}")
+    metrics = {
+        str(key): float(value)
+        for key, value in (info.get("metrics") or {}).items()
+        if _is_number(value)
+    }
+    return Step(observation, reward, *ends, success, metrics)
+
+
+def _flag(value: Any, what: str) -> bool | None:
+    """`bool` would take NaN and "False" for true."""
+    if value is not None and not (_is_number(value) and value in (0, 1)):
+        raise UserError(f"{what} must be True or False, not {reprlib.repr(value)}")
+    return None if value is None else bool(value)
+
+
+def _is_number(value: Any) -> bool:
+    """Python's, or a scalar of NumPy, JAX or PyTorch."""
+    is_scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
+    return isinstance(value.item() if is_scalar else value, numbers.Real)

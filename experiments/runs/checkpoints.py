@@ -1,7 +1,11 @@
 """Orbax checkpoints, named `STAGE-STEP`. They hold plain arrays, and open on any devices."""
 
+import contextlib
+import gzip
 import logging
 import re
+import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +14,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from turnax.experiments.errors import UserError, describe, suggestion
-from turnax.experiments.files import PARTIAL, atomic, remove
+from turnax.experiments.files import PARTIAL, atomic, read_versioned, remove, sha256, write_json
 
-logging.getLogger("absl").setLevel(logging.ERROR)  # orbax narrates every save
+BEST = "best"  # in place of a checkpoint's name
+FORMAT_VERSION = 2
+_MANIFEST = "manifest.json"  # its score, and the hash of each file. Format 1 had none
+_METRICS = "metrics.jsonl"
+
+logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax narrates every save, and every error
 
 
 class Position(NamedTuple):
@@ -24,11 +33,13 @@ class Position(NamedTuple):
 
 
 class Checkpoints:
-    """Keeps the latest, and step 0 of each stage, which is that stage's reference policy."""
+    """Keeps the latest, the best, and step 0 of each stage, which is its reference policy."""
 
-    def __init__(self, run: Path, stages: list[str], keep_all: bool = False) -> None:
+    def __init__(
+        self, run: Path, stages: list[str], keep_all: bool = False, kept: Collection[str] = ()
+    ) -> None:
         self._folder, self._stages = run.resolve() / "checkpoints", stages
-        self._keep_all = keep_all
+        self._keep_all, self._kept = keep_all, kept
 
     def positions(self) -> list[Position]:
         """Of the whole checkpoints, oldest first."""
@@ -41,39 +52,100 @@ class Checkpoints:
         by_name = {str(at): at for at in self.positions()}
         if not by_name:
             raise UserError(f"{self._folder.parent} has no checkpoint yet")
+        if name == BEST:
+            if best := self.best():
+                return best[1]
+            raise UserError(f"no checkpoint of {self._folder.parent} has a score on training tasks")
         if name is not None and name not in by_name:
             raise UserError(f"there is no checkpoint {name!r}. {suggestion(name, by_name)}")
         return by_name[name] if name else [*by_name.values()][-1]
 
-    def save(self, at: Position, **items: Any) -> None:
+    def best(self) -> tuple[float, Position] | None:
+        """The highest score, and the latest checkpoint that has it."""
+        scored = [(self._manifest(at).get("score"), at) for at in reversed(self.positions())]
+        return max((x for x in scored if x[0] is not None), key=lambda x: x[0], default=None)  # type: ignore[return-value, arg-type]
+
+    def would_be_best(self, score: float | None) -> bool:
+        return score is not None and ((best := self.best()) is None or score >= best[0])
+
+    def save(self, at: Position, score: float | None = None, **items: Any) -> None:
+        """With a copy of the run's metrics so far. Nothing is deleted until all is written."""
         self._folder.mkdir(exist_ok=True)
         for leftover in self._folder.glob(f"*{PARTIAL}"):
             remove(leftover)
-        with atomic(self._folder / str(at)) as partial:
+        with atomic(self._folder / str(at)) as partial, _quiet_after_a_failure():
             for name, tree in items.items():
                 if jax.tree.leaves(tree):
                     _checkpointer().save(partial / name, jax.device_get(tree))
+            metrics = (self._folder.parent / _METRICS).read_bytes()
+            (partial / f"{_METRICS}.gz").write_bytes(gzip.compress(metrics, compresslevel=1))
+            files = sorted(path for path in partial.rglob("*") if path.is_file())
+            hashes = {path.relative_to(partial).as_posix(): sha256(path) for path in files}
+            manifest = {"format_version": FORMAT_VERSION, "score": score, "sha256": hashes}
+            write_json(partial / _MANIFEST, manifest)
+        needed = {at, *(self.best() or ())[1:]}
         for old in () if self._keep_all else self.positions():
-            if old != at and old.step:  # renamed first, so that none is ever half there
+            if old.step and old not in needed and str(old) not in self._kept:
+                # Renamed first, so that none is ever half there.
                 remove((self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}"))
+
+    def metrics(self, at: Position) -> str | None:
+        """The text of `metrics.jsonl` as it was at that checkpoint, unless it is of format 1."""
+        if not self._manifest(at):
+            return None
+        self._verify(at, f"{_METRICS}.gz")
+        return gzip.decompress((self._folder / str(at) / f"{_METRICS}.gz").read_bytes()).decode()
 
     def read(self, at: Position, name: str, like: Any) -> Any:
         """An item as NumPy arrays. `like` has its structure, and shapes for leaves.
 
-        An array of bytes is text, and may have any length.
+        An empty array stands for one of any length. So does an array of bytes, which is text.
         """
         if not jax.tree.leaves(like):
             return like
         path = self._folder / str(at) / name
+        self._verify(at, name)
         args = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
         try:
             tree = _checkpointer().restore(path, item=like, restore_args=args)
         except Exception as error:  # orbax and tensorstore raise many kinds
             raise UserError(f"cannot read the checkpoint {path}: {describe(error)}") from None
         pairs = zip(*map(jax.tree.leaves, (tree, like)), strict=True)
-        if any(x.shape != y.shape and y.dtype != np.uint8 for x, y in pairs):
+        if any(x.shape != y.shape and y.size and y.dtype != np.uint8 for x, y in pairs):
             raise UserError(f"the checkpoint {path} has other shapes: has the environment changed?")
         return tree
+
+    def _manifest(self, at: Position) -> dict[str, Any]:
+        path = self._folder / str(at) / _MANIFEST
+        return read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+
+    def _verify(self, at: Position, item: str) -> None:
+        folder = self._folder / str(at)
+        for name, expected in self._manifest(at).get("sha256", {}).items():
+            path = folder / name
+            if name.partition("/")[0] == item and not (path.is_file() and sha256(path) == expected):
+                raise UserError(
+                    f"cannot read the checkpoint {folder}: its file {name} is "
+                    f"{'damaged' if path.is_file() else 'missing'}. Restore that from a backup, or "
+                    "move the checkpoint away to go back to an earlier one."
+                )
+
+
+@contextlib.contextmanager
+def _quiet_after_a_failure() -> Iterator[None]:
+    """When a save fails, each write that is still under way prints a traceback of its own.
+
+    They come after the failure, so the filter is taken off only if there is none.
+    """
+    show = sys.unraisablehook
+
+    def unless_abandoned(report: Any) -> None:
+        if str(report.exc_value) != "Event loop is closed":
+            show(report)
+
+    sys.unraisablehook = unless_abandoned
+    yield
+    sys.unraisablehook = show
 
 
 def _checkpointer() -> Any:

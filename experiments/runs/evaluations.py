@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from turnax.experiments.files import read_versioned, write_text
+from turnax.experiments.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
 DURING_TRAINING = "during-training"
@@ -21,7 +21,7 @@ def write(run: Path, result: dict[str, Any], name: str | None = None) -> Path:
             asked = json.dumps([result["policy"], rivals, result["overrides"]], sort_keys=True)
             name += f"-{zlib.crc32(asked.encode()):08x}"
     (run / "eval").mkdir(exist_ok=True)
-    write_text(path := run / "eval" / f"{name}.json", json.dumps(result, indent=1) + "\n")
+    write_json(path := run / "eval" / f"{name}.json", result)
     return path
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from turnax.algos.policy.lora import merge_adapters
 from turnax.experiments.errors import UserError
-from turnax.experiments.files import atomic
+from turnax.experiments.files import atomic, local_path, naming_disk_errors
 from turnax.experiments.models.weights import write_weights
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
@@ -13,7 +13,7 @@ from turnax.experiments.runs.policies import trained_policy
 
 def export(run: str | Path, out: str | Path, *, checkpoint: str | None = None) -> None:
     """Float32 weights, with any adapters merged in, and the model's tokenizer and template."""
-    out = Path(out).resolve()
+    out = local_path(out).resolve()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder")
     model, variables = trained_policy(RunFolder(Path(run)), checkpoint)
@@ -21,7 +21,7 @@ def export(run: str | Path, out: str | Path, *, checkpoint: str | None = None) -
     config |= dict.fromkeys({"dtype"} | (config.keys() & {"torch_dtype"}), "float32")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(out) as partial:
+        with naming_disk_errors(out), atomic(out) as partial:
             model.write(partial)
             (partial / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             write_weights(partial, merge_adapters(model.arch, variables))

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import os
 import platform
+import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +14,18 @@ from typing import Any
 
 import filelock
 
-from turnax.experiments.config.loading import flatten, from_dict, to_dict
+from turnax.experiments.config.loading import flatten, from_dict, storable
+from turnax.experiments.config.paths import map_paths, paths_in
 from turnax.experiments.config.schema import Config
-from turnax.experiments.config.yaml_files import dump_yaml, read_yaml
+from turnax.experiments.config.stored import FORMAT_VERSION, read_stored
+from turnax.experiments.config.yaml_files import dump_yaml
 from turnax.experiments.devices import Devices, on_all_hosts
 from turnax.experiments.errors import UserError
-from turnax.experiments.files import PARTIAL, atomic, read_versioned, remove, write_text
+from turnax.experiments.files import PARTIAL, atomic, read_versioned, remove, write_json, write_text
 from turnax.experiments.models.model import Model, read_model
-
-FORMAT_VERSION = 1
+from turnax.experiments.rollout.environments import HELD_OUT, TRAINING_TASKS
+from turnax.experiments.runs.checkpoints import Checkpoints
+from turnax.experiments.runs.sources import Sources, changed, check_unchanged, find_sources, hashes
 
 _LOCK = ".turnax.lock"
 _LIBRARIES = [
@@ -43,6 +48,7 @@ _FREE_KEYS = (
     "precision",
     "rollout.parallel",
     "rollout.threads",
+    "rollout.step_timeout",
     "monitor.groups",
     "harness.url",
     "harness.timeout",
@@ -76,6 +82,11 @@ class RunFolder:
     def proposals(self) -> Path:
         return self.path / "proposals"
 
+    @property
+    def base(self) -> Path:
+        """Under LoRA on another run's policy, a copy of that. The other run may go on, or go."""
+        return self.path / "base"
+
     def info(self) -> dict[str, Any]:
         """`run.json`, of a format that this release can read."""
         if not self.is_run:
@@ -84,26 +95,69 @@ class RunFolder:
 
     def config(self) -> Config:
         self.info()
-        return from_dict(read_yaml(self.path / "config.yaml"))
+        return from_dict(read_stored(self.path))
+
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path, list(self.config().plan))
+
+    def evaluated_on(self) -> str:
+        """What its success is measured on, in words. Format 1 knew only the split."""
+        by_split = HELD_OUT if self.config().eval.split == "eval" else TRAINING_TASKS
+        return str(self.info().get("evaluated_on", by_split))
 
     def model(self) -> Model:
         policy = self.config().policy
         return read_model(self.path / "model").with_adapters(policy.lora_rank, policy.lora_alpha)
 
     def describe(self, config: Config, info: dict[str, Any], model: Model | None) -> None:
-        """Writes all but the metrics and the checkpoints. `run.json` is first: it marks a run."""
-        write_text(self.path / "run.json", json.dumps(info, indent=2) + "\n")
-        write_text(self.path / "config.yaml", dump_yaml(to_dict(config)))
-        if (
-            model is not None
-        ):  # an attempt that failed before its first checkpoint may have left one
-            remove(self.path / "model")
+        """Writes all but the metrics and the checkpoints.
+
+        A new folder gets `run.json` first, which marks it as a run. An old one gets it last, so
+        that its format never runs ahead of its config.
+        """
+        info = self._with_sources(info, find_sources(config)) | {"format_version": FORMAT_VERSION}
+        if not self.is_run:
+            write_json(self.path / "run.json", info)
+        self._copy_code(config)
+        write_text(self.path / "config.yaml", dump_yaml(storable(config)))
+        write_json(self.path / "run.json", info)
+        if model is not None:
+            remove(self.path / "model")  # of an attempt that failed before its first checkpoint
             with atomic(self.path / "model") as partial:
                 model.write(partial)
 
+    def check_sources(self, config: Config) -> None:
+        """Raises if a file of the user's has changed since the run's first results."""
+        if any(self.path.glob("checkpoints/*[0-9]")):
+            stored = self.info().get("sources", {})
+            check_unchanged(stored, find_sources(config), f"{self.path} began")
+
+    def accept_sources(self, config: Config) -> None:
+        """Records that the run stands for the user's files as they are now."""
+        if changed((info := self.info()).get("sources", {}), sources := find_sources(config)):
+            self._copy_code(config)
+            write_json(self.path / "run.json", self._with_sources(info, sources))
+
+    def _with_sources(self, info: dict[str, Any], sources: Sources) -> dict[str, Any]:
+        stored = info.get("sources", {})
+        accepted = [{"file": name, "was": stored[name]} for name in changed(stored, sources)]
+        return info | {
+            "sources": stored | hashes(sources),
+            "accepted_changes": [*info.get("accepted_changes", []), *accepted],
+        }
+
+    def _copy_code(self, config: Config) -> None:
+        """Every version that the run has met, each under the start of its hash."""
+        for source in find_sources(config).values():
+            copy = self.path / "sources" / source.sha256[:12] / source.path.name
+            if source.is_code and not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with atomic(copy) as partial:
+                    shutil.copyfile(source.path, partial)
+
 
 @contextlib.contextmanager
-def claim(path: Path, config: Config) -> Iterator[RunFolder]:
+def claim(path: Path, config: Config, accept_changes: bool = False) -> Iterator[RunFolder]:
     """Locks a folder that is new or holds this run. If nothing gets written, it leaves no trace."""
     folder = RunFolder(path.resolve())
     created = [place for place in (folder.path, *folder.path.parents) if not place.exists()]
@@ -117,7 +171,7 @@ def claim(path: Path, config: Config) -> Iterator[RunFolder]:
         raise UserError(f"cannot write to {path}: {error.strerror}") from None
     with lock:
         try:
-            check_resumable(folder, config)
+            check_resumable(folder, config, accept_changes)
             yield folder
         finally:
             if not folder.is_run:
@@ -127,24 +181,30 @@ def claim(path: Path, config: Config) -> Iterator[RunFolder]:
                         place.rmdir()
 
 
-def check_resumable(folder: RunFolder, config: Config) -> None:
+def check_resumable(folder: RunFolder, config: Config, accept_changes: bool) -> None:
     """Raises unless the folder is empty, or holds this run."""
     _check_ours(folder)
     if (folder.path / "config.yaml").exists():
-        _check_same_run(folder.path, folder.config(), config)
+        _check_same_run(folder, config)
+        if not accept_changes:
+            folder.check_sources(config)
     elif (folder.path / "metrics.jsonl").exists():
         raise UserError(f"{folder.path} holds a run whose config.yaml is missing")
 
 
-def new_info(devices: Devices, base_weights: str) -> dict[str, Any]:
+def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def new_info(devices: Devices, base_weights: str) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "commit": commit(),
-        "versions": versions,
+        "versions": library_versions(),
         "devices": [f"{d.platform}: {d.device_kind}" for d in on_all_hosts(devices)],
         "base_weights": base_weights,
     }
@@ -161,8 +221,26 @@ def _check_ours(folder: RunFolder) -> None:
         )
 
 
-def _check_same_run(path: Path, stored: Config, given: Config) -> None:
-    old, new = flatten(to_dict(stored)), flatten(to_dict(given))
+def kept_checkpoints(folder: RunFolder, config: Config) -> list[str]:
+    """Those that going on with `config` must not delete.
+
+    They are all that `keep_checkpoints` has kept, and each that was once the run's result, on which
+    other work may be built.
+    """
+    stored, positions = folder.config(), folder.checkpoints().positions()
+    was_the_end = [at for at in positions if at == [*stored.plan.items()][-1]]
+    kept = positions if stored.keep_checkpoints else was_the_end * (config.plan != stored.plan)
+    return sorted({*folder.info().get("kept_checkpoints", []), *map(str, kept)})
+
+
+def _check_same_run(folder: RunFolder, given: Config) -> None:
+    path, stored, hashed = folder.path, folder.config(), folder.info().get("sources", {})
+    old, new = (flatten(storable(config, by_variable=False)) for config in (stored, given))
+    for key in old.keys() & new.keys():
+        # A file may have moved if it is gone from its old place, or if its hash will tell.
+        is_hashed = any(name.startswith(f"{key}/") for name in hashed)
+        if is_hashed or not all(map(os.path.exists, paths_in(key, old[key]))):
+            old[key], new[key] = (map_paths(key, x[key], os.path.basename) for x in (old, new))
     last = list(given.plan)[-1]
     # More steps extend a run, unless its earlier steps would then have been different.
     if new["steps"] > old["steps"] and old[f"{last}.schedule"] == "constant":

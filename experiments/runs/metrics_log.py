@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import math
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,30 +10,19 @@ from typing import Any
 
 from turnax.experiments.config.schema import Config
 from turnax.experiments.errors import UserError
-from turnax.experiments.files import open_text, write_text
-from turnax.experiments.runs.checkpoints import Position
+from turnax.experiments.files import finite, open_text, write_text
+from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.trackers import open_trackers
 
 Row = dict[str, Any]
 
+_log = logging.getLogger(__name__)
+
 
 def read_metrics(run: str | Path) -> list[Row]:
     """The rows of a run's `metrics.jsonl`. A last line that is still being written is left out."""
-    path, rows = Path(run) / "metrics.jsonl", []
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                if not line.endswith("\n"):
-                    break
-                row = None
-            if not (isinstance(row, dict) and "stage" in row and isinstance(row.get("step"), int)):
-                raise UserError(f"{path}, line {number}: not an object with a stage and a step")
-            rows.append(row)
-    return rows
+    with open_text(path := Path(run) / "metrics.jsonl") as file:
+        return _parse(file, path)
 
 
 def series(rows: Iterable[Row], name: str) -> tuple[list[int], list[float]]:
@@ -42,32 +31,69 @@ def series(rows: Iterable[Row], name: str) -> tuple[list[int], list[float]]:
     return [row["step"] for row in logged], [row[name] for row in logged]
 
 
+def first_gap(rows: Iterable[Row], plan: dict[str, int], end: Position) -> Position | None:
+    """The first step up to `end` that has no row. Step 0 need not have one."""
+    logged, stages = {(row["stage"], row["step"]) for row in rows}, list(plan)
+    steps = {stage: plan[stage] for stage in stages[: stages.index(end.stage)]} | dict([end])
+    every = (Position(stage, step + 1) for stage, last in steps.items() for step in range(last))
+    return next((at for at in every if at not in logged), None)
+
+
+def rows_up_to(
+    run: Path, plan: dict[str, int], checkpoints: Checkpoints, end: Position, accept_gap: bool
+) -> list[Row]:
+    """What a run resumes with. Later rows will be run again, and lost ones are restored."""
+    path, earlier = run / "metrics.jsonl", list(plan)[: list(plan).index(end.stage)]
+    try:
+        rows = read_metrics(run) if path.exists() else []
+    except UserError:
+        if checkpoints.metrics(end) is None:
+            raise
+        rows = []
+    if (gap := first_gap(rows, plan, end)) or not rows:
+        if (copy := checkpoints.metrics(end)) is not None:
+            rows = _parse(copy.splitlines(keepends=True), path)
+            if gap:
+                _log.warning("%s lacked %s, and is restored from the checkpoint %s", path, gap, end)
+        elif gap and not accept_gap:
+            raise UserError(
+                f"{path} has no row for {gap}, though the run had reached {end}. Restore it from a "
+                "backup, or give --accept-changes to go on with that gap."
+            )
+    return [
+        row
+        for row in rows
+        if row["stage"] in earlier or (row["stage"] == end.stage and row["step"] <= end.step)
+    ]
+
+
 @contextlib.contextmanager
-def open_log(
-    run: Path, config: Config, resumed: Position | None
-) -> Iterator[Callable[[Row], None]]:
-    """Yields a function that logs a row. Rows after the checkpoint go: they will be run again."""
-    path, stages = run / "metrics.jsonl", list(config.plan)
-    kept = []
-    if resumed and path.exists():
-        earlier = stages[: stages.index(resumed.stage)]
-        kept = [
-            row
-            for row in read_metrics(run)
-            if row["stage"] in earlier
-            or (row["stage"] == resumed.stage and row["step"] <= resumed.step)
-        ]
-    write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
+def open_log(run: Path, config: Config, rows: Iterable[Row]) -> Iterator[Callable[[Row], None]]:
+    """Yields a function that logs a row, after these."""
+    write_text(path := run / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     with path.open("a", encoding="utf-8") as file, open_trackers(run, config) as send:
 
         def log(row: Row) -> None:
-            row = {
-                k: None if isinstance(v, float) and not math.isfinite(v) else v
-                for k, v in row.items()
-            }
-            file.write(json.dumps(row) + "\n")
+            file.write(json.dumps(row := finite(row)) + "\n")
             file.flush()
             os.fsync(file.fileno())  # before the checkpoint that vouches for it
             send(row)
 
         yield log
+
+
+def _parse(lines: Iterable[str], path: Path) -> list[Row]:
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            if not line.endswith("\n"):
+                break
+            row = None
+        if not (isinstance(row, dict) and "stage" in row and isinstance(row.get("step"), int)):
+            raise UserError(f"{path}, line {number}: not an object with a stage and a step")
+        rows.append(row)
+    return rows

@@ -1,6 +1,8 @@
 """Policies with their weights: a new one, a pretrained one, or what a run has trained."""
 
+import dataclasses
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -11,12 +13,13 @@ from turnax.algos.policy.transformer import Variables, init_variables
 from turnax.experiments import seeding
 from turnax.experiments.config.schema import TINY, Config, PolicyConfig
 from turnax.experiments.errors import UserError
+from turnax.experiments.files import atomic, remove
 from turnax.experiments.harness.tasks import Harness
 from turnax.experiments.models.chat import system_with_tools
 from turnax.experiments.models.hub import model_folder
 from turnax.experiments.models.model import Model, read_model, tiny_model
 from turnax.experiments.models.tiny import tiny_files
-from turnax.experiments.models.weights import fingerprint, read_weights
+from turnax.experiments.models.weights import fingerprint, read_weights, write_weights
 from turnax.experiments.rollout.environments import TaskEnv
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
@@ -57,8 +60,7 @@ def load_policy(policy: PolicyConfig) -> tuple[Model, Variables]:
 
 def trained_policy(run: RunFolder, checkpoint: str | None = None) -> tuple[Model, Variables]:
     """The policy at the named checkpoint, or at the latest."""
-    config = run.config()
-    checkpoints = Checkpoints(run.path, list(config.plan))
+    checkpoints = run.checkpoints()
     at, model = checkpoints.find(checkpoint), run.model()
     return model, frozen_weights(run, model) | trained_weights(checkpoints, at, model.arch)
 
@@ -75,21 +77,40 @@ def trained_weights(checkpoints: Checkpoints, at: Position, arch: Architecture) 
     return weights
 
 
+def keep_base(run: RunFolder, config: Config, frozen: Variables) -> None:
+    """Copies the weights under the adapters, if they are a checkpoint of another run."""
+    if frozen and RunFolder(Path(config.policy.name)).is_run:
+        remove(run.base)
+        with atomic(run.base) as partial:
+            partial.mkdir()
+            write_weights(partial, frozen)
+
+
 def frozen_weights(run: RunFolder, model: Model) -> Variables:
     """Under LoRA the checkpoints hold the adapters only, and the base is loaded again."""
-    config = run.config()
-    if not config.policy.lora_rank:
+    config, arch = run.config(), model.with_adapters(0, None).arch
+    policy = config.policy
+    if not policy.lora_rank:
         return {}
-    if config.policy.name == TINY:
-        base = _new_weights(model.with_adapters(0, None).arch, config.seed)
+    bases: Iterable[Variables]
+    if run.base.exists():
+        bases = [read_weights(run.base, arch)]
+    elif policy.name == TINY:
+        bases = [_new_weights(arch, config.seed)]
+    elif (other := RunFolder(Path(policy.name))).is_run:  # format 1 did not say which checkpoint
+        names = map(str, reversed(other.checkpoints().positions()))
+        bases = (load_policy(dataclasses.replace(policy, revision=name))[1] for name in names)
     else:
-        base = load_policy(config.policy)[1]
-    if fingerprint(base) != run.info().get("base_weights"):
-        raise UserError(
-            f"{config.policy.name} has changed since {run.path} trained adapters for it. "
-            "Restore it, or set policy.revision in that run's config.yaml."
-        )
-    return base
+        bases = [load_policy(policy)[1]]
+    for base in bases:
+        if fingerprint(base) == run.info().get("base_weights"):
+            return base
+    if run.base.exists():
+        raise UserError(f"{run.base / 'model.safetensors'} is damaged. Restore it from a backup.")
+    raise UserError(
+        f"{policy.name} has changed since {run.path} trained adapters for it. "
+        "Restore it, or set policy.revision in that run's config.yaml."
+    )
 
 
 def _new_weights(arch: Architecture, seed: int) -> Variables:

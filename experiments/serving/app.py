@@ -17,8 +17,9 @@ from starlette.routing import Route
 from turnax.experiments.addresses import is_loopback
 from turnax.experiments.data.messages import BadField
 from turnax.experiments.errors import UserError, describe
+from turnax.experiments.redaction import redacted
 from turnax.experiments.serving import anthropic_api, openai_api
-from turnax.experiments.serving.calls import Call, Speaker, json_object, json_response, redacted
+from turnax.experiments.serving.calls import Call, Speaker, json_object, json_response
 from turnax.experiments.serving.episodes import NO_EPISODE, Episodes, read_report
 from turnax.experiments.serving.exchange import Api, ApiError, Json
 from turnax.experiments.serving.recording import KEY_START, Recording

@@ -10,10 +10,9 @@ from starlette.responses import Response
 
 from turnax.experiments.data.json_rows import BadJSON, parse_json
 from turnax.experiments.data.messages import BadField, expect
+from turnax.experiments.redaction import redacted
 from turnax.experiments.serving.exchange import Api, Json
 from turnax.experiments.serving.recording import Recording
-
-SHORTEST_KEY = 12  # characters. Anything shorter is a placeholder, and may be an ordinary word
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +62,6 @@ def json_object(body: bytes, keys: Iterable[str]) -> Json:
     except BadJSON as error:
         raise BadField("the body", str(error)) from None
     return dict(expect(value, dict, "the body", "a JSON object"))
-
-
-def redacted(text: str, keys: Iterable[str]) -> str:
-    for key in (key for key in keys if len(key) >= SHORTEST_KEY):
-        escaped = json.dumps(key)[1:-1]
-        for spelling in (escaped.replace("/", r"\/"), escaped, key):
-            text = text.replace(spelling, "[key]")
-    return text
 
 
 def json_response(content: Json, status: int = 200) -> Response:

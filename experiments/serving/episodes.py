@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from turnax.algos.trajectory import End
+from turnax.algos.trajectory import LARGEST_REWARD, End
 from turnax.experiments.data.messages import BadField, expect
 from turnax.experiments.errors import suggestion
 from turnax.experiments.serving import store
@@ -17,7 +17,7 @@ from turnax.experiments.serving.recording import Recording
 
 MOST_OPEN = 65_536
 NO_EPISODE = "there is no such episode, or it is over"
-_MOST_METRICS, _LONGEST_NAME, _LARGEST = 256, 200, 1e18  # float32 can square that
+_MOST_METRICS, _LONGEST_NAME = 256, 200
 
 
 class Report(NamedTuple):
@@ -69,6 +69,8 @@ class Episodes:
             return await asyncio.shield(ended.saved)
         if (recording := self._by_reward_id.get(reward_id)) is None:
             raise ApiError(404, NO_EPISODE)
+        if recording.had_no_room:
+            return await asyncio.shield(self._lost(recording, recording.had_no_room, report))
         turns = len(recording.turns)
         if not isinstance(report.reward, list):
             recording.rewards = [0.0] * (turns - 1) + [report.reward]
@@ -80,10 +82,22 @@ class Episodes:
         recording.success, recording.judged = bool(report.success), report.success is not None
         return await asyncio.shield(self._end(recording, recording.limit or End.FINISHED, report))
 
-    async def lose(self, recording: Recording, why: str) -> None:
-        if recording.end is None:
-            recording.error = why
-            await asyncio.shield(self._end(recording, End.ENV_ERROR, None))
+    async def abandon(self, recording: Recording, why: str) -> None:
+        """Ends an episode that has no report.
+
+        One that ran into a limit is the agent's failure, with no reward. Any other is lost.
+        """
+        if recording.end is not None:
+            return
+        if recording.limit is None or recording.had_no_room:
+            await asyncio.shield(self._lost(recording, recording.had_no_room or why, None))
+        else:
+            recording.judged = True
+            await asyncio.shield(self._end(recording, recording.limit, None))
+
+    def _lost(self, recording: Recording, why: str, report: Report | None) -> asyncio.Future[None]:
+        recording.error = why
+        return self._end(recording, End.ENV_ERROR, report)
 
     def _end(self, recording: Recording, end: End, report: Report | None) -> asyncio.Future[None]:
         recording.end, recording.seconds = end, time.time() - recording.began
@@ -125,6 +139,6 @@ def read_report(body: Json) -> Report:
 
 
 def _finite(value: Any, field: str) -> float:
-    if not abs(expect(value, numbers.Real, field, "a number")) < _LARGEST:
-        raise BadField(field, f"expected a finite number, below {_LARGEST:g}")
+    if not abs(expect(value, numbers.Real, field, "a number")) < LARGEST_REWARD:
+        raise BadField(field, f"expected a finite number, below {LARGEST_REWARD:g}")
     return float(value)

@@ -12,8 +12,8 @@ import uvicorn
 
 from turnax.experiments.addresses import is_loopback
 from turnax.experiments.errors import UserError
+from turnax.experiments.redaction import SHORTEST_KEY
 from turnax.experiments.serving.app import Server
-from turnax.experiments.serving.calls import SHORTEST_KEY
 
 T = TypeVar("T")
 

@@ -39,7 +39,7 @@ class Policy:
         before = parent.context() if parent else np.zeros(0, np.int32)
         context = self._context(before, unread, query)
         if len(context) >= self._sampler.max_tokens:
-            recording.limit = End.TOKEN_LIMIT
+            recording.limit, recording.max_tokens = End.TOKEN_LIMIT, self._sampler.max_tokens
             raise self._overflow(len(context))
 
         async def speak(heard: Callable[[str], None] | None = None) -> Reply:
@@ -53,10 +53,9 @@ class Policy:
                 Tokens(context[len(before) :], said, logp, job.temperature),
                 history_after(query, message),
             )
-            recording.add(
-                number, Turn(parent, unread, message, query.tools, history, tokens, not stop)
-            )
             was_cut = not stop and job.tokens[-1] not in self._chat.stop_ids
+            turn = Turn(parent, unread, message, query.tools, history, tokens, not stop, was_cut)
+            recording.add(number, turn)
             return Reply(message, len(context), len(said), was_cut, stop)
 
         if not query.stream:

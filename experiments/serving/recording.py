@@ -19,6 +19,7 @@ import numpy as np
 from turnax.algos.trajectory import End, Host
 from turnax.experiments.data.conversations import Conversation, untrained
 from turnax.experiments.models.chat import Message
+from turnax.experiments.rollout.played import PROMPT_TOO_LONG
 from turnax.experiments.serving.exchange import ApiError, Json, Query
 
 KEY_START = "turnax-episode-"
@@ -43,6 +44,7 @@ class Turn:
     history: str  # a digest of all that, and of its ancestors
     tokens: Tokens | None  # an upstream shows none
     is_whole: bool = True  # false if the reply leaves out text that was sampled
+    was_cut: bool = False  # by a token limit
 
     def path(self) -> list["Turn"]:
         turns = [self]
@@ -103,6 +105,7 @@ class Recording:
         self.success = self.judged = False
         self.end: End | None = None
         self.limit: End | None = None  # that its latest request ran into
+        self.max_tokens: int | None = None  # if that was the token limit
         self.error: str | None = None
         self.began, self.seconds = time.time(), math.nan
         self._turns: dict[int, Turn] = {}
@@ -118,6 +121,17 @@ class Recording:
     def turns(self) -> list[Turn]:
         """In the order in which they were asked for."""
         return [self._turns[number] for number in sorted(self._turns)]
+
+    @property
+    def had_no_room(self) -> str | None:
+        """Its error, if the very first prompt was too long. That is not the agent's failure."""
+        if self.limit != End.TOKEN_LIMIT or self._turns:
+            return None
+        return f"{PROMPT_TOO_LONG}rollout.max_tokens ({self.max_tokens})"
+
+    @property
+    def truncated_turns(self) -> int:
+        return sum(turn.was_cut for turn in self.turns)
 
     @property
     def output_tokens(self) -> int:

@@ -16,10 +16,10 @@ from turnax.experiments.config.loading import flatten, from_dict, parse_override
 from turnax.experiments.config.schema import KEY_VARIABLE, TINY, Config
 from turnax.experiments.devices import choose_devices
 from turnax.experiments.errors import UserError, needing_extra
+from turnax.experiments.files import local_path
 from turnax.experiments.models.weights import fingerprint
 from turnax.experiments.rollout.sources import rows_that_fit
 from turnax.experiments.runs import policies
-from turnax.experiments.runs.checkpoints import Checkpoints
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.serving.recording import Recording
 from turnax.experiments.serving.sampler import CONTEXT_TOKENS, Sampler
@@ -76,7 +76,7 @@ def serve(
         raise UserError(f"{fixed[0]} has no effect here. The server reads {', '.join(allowed)}.")
     named = {"name": str(policy or TINY)} | changes.get("policy", {})
     config = from_dict(changes | {"policy": named, "algo": {"name": "sft"}})
-    folder = None if record is None else _writable(Path(record))
+    folder = None if record is None else _writable(local_path(record))
     upstream_key = os.environ.get(UPSTREAM_KEY_VARIABLE, "").strip()
 
     with contextlib.ExitStack() as stack:
@@ -118,7 +118,7 @@ def _sampler(config: Config) -> tuple[Sampler, Variables, str]:
         raise UserError("the tiny policy has no weights until it is trained. Name its run.")
     devices, run = choose_devices(config.devices), RunFolder(Path(config.policy.name))
     if run.is_run:
-        version = str(Checkpoints(run.path, list(run.config().plan)).find(config.policy.revision))
+        version = str(run.checkpoints().find(config.policy.revision))
         model, variables = policies.trained_policy(run, version)
     else:
         model, variables = policies.load_policy(config.policy)
@@ -149,6 +149,6 @@ async def _expire(episodes: Episodes, timeout: float) -> None:
 async def _lose(episodes: Episodes, age: float, why: str) -> None:
     for recording in episodes.older_than(age):
         try:
-            await episodes.lose(recording, why)
+            await episodes.abandon(recording, why)
         except UserError as error:
             _log.error("%s", error)

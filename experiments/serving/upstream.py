@@ -5,6 +5,7 @@ import collections
 import contextlib
 import json
 import logging
+import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
@@ -13,11 +14,12 @@ from urllib.parse import urlsplit
 import httpx2
 from starlette.responses import Response, StreamingResponse
 
-from turnax.experiments.addresses import checked_url, is_loopback_url
+from turnax.experiments.addresses import checked_url, is_loopback_url, key_variable_of
 from turnax.experiments.errors import UserError, describe
 from turnax.experiments.models.chat import Message
+from turnax.experiments.redaction import redacted
 from turnax.experiments.serving import store
-from turnax.experiments.serving.calls import Call, json_object, redacted
+from turnax.experiments.serving.calls import Call, json_object
 from turnax.experiments.serving.exchange import ApiError, Query, event
 from turnax.experiments.serving.recording import (
     KEY_START,
@@ -33,6 +35,10 @@ _RETURNED = "content-type", "retry-after", "x-should-retry", "request-id", "x-re
 _REMEMBERED = 4096  # requests and turns outside any episode, which a later request can follow
 _DATA = re.compile(rb"^data: ?(\{.*)$", re.MULTILINE)
 _LAST_EVENT = re.compile(rb'^data: ?(\[DONE\]|\{\s*"type": ?"message_stop")', re.MULTILINE)
+_KEY_FORMS = {
+    "OPENAI_API_KEY": re.compile(r"sk-(proj-|svcacct-|admin-|\w+T3BlbkFJ)"),
+    "ANTHROPIC_API_KEY": re.compile(r"sk-ant-"),
+}
 _Keep = Callable[[bytes], Awaitable[None]]
 
 
@@ -47,7 +53,7 @@ class Upstream:
             trust_env=not is_loopback_url(url),
         )
         self._loose: collections.OrderedDict[str, Recording] = collections.OrderedDict()
-        self._writing = asyncio.Lock()
+        self._writing, self._has_withheld = asyncio.Lock(), False
 
     async def answer(self, call: Call) -> Response:
         body = call.json()
@@ -127,7 +133,26 @@ class Upstream:
             return {"authorization": f"Bearer {self._key}"}
         given = {k: v for k, v in call.headers.items() if k in ("authorization", "x-api-key")}
         ours = [key for key in (KEY_START, self._server_key) if key]
-        return {name: x for name, x in given.items() if not any(key in x for key in ours)}
+        given = {name: x for name, x in given.items() if not any(key in x for key in ours)}
+        # An SDK sends its provider's key to any base URL, and its user may not know that it does.
+        owners = {_provider_of(x.rpartition(" ")[2]) for x in given.values()} - {None}
+        if owners and owners != {key_variable_of(self._url)}:
+            if not self._has_withheld:
+                _log.warning(
+                    "a client sent a provider's key, which is not passed on to another upstream. "
+                    "Put the upstream's key in $TURNAX_UPSTREAM_KEY."
+                )
+            self._has_withheld = True
+            return {}
+        return given
+
+
+def _provider_of(key: str) -> str | None:
+    """The variable of the provider whose key this is, going by its form or by that variable."""
+    for variable, form in _KEY_FORMS.items():
+        if form.match(key) or (key and key == os.environ.get(variable, "").strip()):
+            return variable
+    return None
 
 
 async def _whole(response: httpx2.Response, call: Call, keep: _Keep) -> Response:

@@ -1,15 +1,16 @@
 """A sweep's folder: `sweep.json`, a run folder for each point, and a log for each."""
 
-import json
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import filelock
 
 from turnax.experiments.errors import UserError
-from turnax.experiments.files import PARTIAL, read_versioned, write_text
+from turnax.experiments.files import PARTIAL, local_path, read_versioned, write_json
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder, check_resumable
+from turnax.experiments.runs.metrics_log import first_gap, read_metrics
 from turnax.experiments.sweeps.grid import Point
 
 FORMAT_VERSION = 1
@@ -17,8 +18,8 @@ _INDEX, _LOCK = "sweep.json", ".sweep.lock"
 
 
 class SweepFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
+    def __init__(self, path: Path, accept_changes: bool = False) -> None:
+        self.path, self.accept_changes = local_path(path).resolve(), accept_changes
 
     def run(self, point: Point) -> Path:
         return self.path / "runs" / point.name
@@ -51,8 +52,18 @@ class SweepFolder:
         run, plan = RunFolder(self.run(point)), point.config.plan
         if not run.path.exists():
             return False
-        check_resumable(run, point.config)
-        return Position(*[*plan.items()][-1]) in Checkpoints(run.path, list(plan)).positions()
+        check_resumable(run, point.config, self.accept_changes)
+        end = Position(*[*plan.items()][-1])
+        if end not in Checkpoints(run.path, list(plan)).positions():
+            return False
+        with contextlib.suppress(UserError):  # resuming it restores its metrics, or says why not
+            return first_gap(read_metrics(run.path), plan, end) is None
+        return False
+
+    def check_sources(self) -> None:
+        """Raises if the code or data of any run here has changed, unless that is accepted."""
+        for run in () if self.accept_changes else self._runs():
+            run.check_sources(run.config())
 
     def register(self, points: Sequence[Point]) -> None:
         try:
@@ -61,8 +72,14 @@ class SweepFolder:
                 arms = self.arms() | {point.name: point.arm for point in points}
                 index = {name: {"arm": arm} for name, arm in arms.items()}
                 content = {"format_version": FORMAT_VERSION, "points": index}
-                write_text(self.path / _INDEX, json.dumps(content, indent=1) + "\n")
+                write_json(self.path / _INDEX, content)
+                for run in self._runs() if self.accept_changes else ():
+                    run.accept_sources(run.config())
             for name in ("runs", "logs"):
                 (self.path / name).mkdir(exist_ok=True)
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}") from None
+
+    def _runs(self) -> list[RunFolder]:
+        runs = (RunFolder(self.path / "runs" / name) for name in self.arms())
+        return [run for run in runs if (run.path / "config.yaml").exists()]

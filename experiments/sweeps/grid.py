@@ -21,6 +21,7 @@ from turnax.experiments.config.loading import (
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.yaml_files import read_yaml
 from turnax.experiments.errors import UserError
+from turnax.experiments.redaction import secrets_in
 
 MOST_POINTS = 10_000
 _LONGEST_NAME = 120
@@ -62,12 +63,16 @@ def read_sweep(
     points, problems, seeds = [], {}, axes.pop("seed", [None])
     for seed, arm, *values in itertools.product(seeds, arms, *axes.values()):
         chosen = dict(zip(axes, values, strict=True)) | ({} if seed is None else {"seed": seed})
-        name, layer = _name(arm, chosen), base
+        # A secret is in no name and no stored config, so the label tells its values apart.
+        hidden = {key: x for key, x in chosen.items() if secrets_in({key: x})}
+        numbers = [f"{key} {axes[key].index(x) + 1}" for key, x in hidden.items()]
+        label = ", ".join(filter(None, [arm, *numbers])) if hidden else arm
+        name, layer = _name(label, {k: x for k, x in chosen.items() if k not in hidden}), base
         # No layer resets another, or some points would lose a setting that the rest keep.
         for top in (arm_layers[arm], normalised(chosen, folder), changes):
             layer = merge(layer, top, renaming_resets=False)
         try:
-            points.append(Point(name, load_config(layer), arm))
+            points.append(Point(name, load_config(layer), label))
         except UserError as error:
             problems[name] = str(error)
     refuse(problems)

@@ -14,7 +14,9 @@ from turnax.experiments.analysis.alarms import Watch
 from turnax.experiments.config.loading import to_dict
 from turnax.experiments.config.schema import TINY
 from turnax.experiments.errors import UserError
+from turnax.experiments.evaluation.held_out import lost_note
 from turnax.experiments.runs.metrics_log import read_metrics
+from turnax.experiments.runs.sources import find_sources, hashes
 from turnax.experiments.sweeps.folder import SweepFolder
 from turnax.experiments.sweeps.grid import Point, read_sweep, refuse
 from turnax.experiments.sweeps.pool import Pool, open_pool
@@ -30,12 +32,13 @@ def sweep(
     *,
     shard: tuple[int, int] = (0, 1),
     workers: int | None = None,
+    accept_changes: bool = False,
 ) -> dict[str, str | None]:
     """Runs or resumes a sweep. Gives each of this shard's points with its error, or None."""
     index, shards = shard
     if not 0 <= index <= shards or shards < 1:
         raise UserError(f"there is no shard {index}/{shards}: count from 0 or from 1, up to n")
-    folder = SweepFolder(Path(out))
+    folder = SweepFolder(Path(out), accept_changes)
     points = [_grouped(point, folder.path.name) for point in read_sweep(source, overrides)]
     own, devices = points[index % shards :: shards], max(p.config.devices or 1 for p in points)
     all_tiny = all(point.config.policy.name == TINY for point in points)
@@ -60,6 +63,7 @@ def _check_points(points: Sequence[Point], folder: SweepFolder, pool: Pool) -> s
         except UserError as error:
             problems[point.name] = str(error).replace(str(folder.run(point)), "its folder")
     refuse(problems)
+    folder.check_sources()  # also of points that are no longer asked for
     checked = list(distinct.values())
     answers = dict(sorted(pool.run([_job("check", point, folder) for point in checked])))
     refuse({checked[i].name: answer["error"] for i, answer in answers.items() if "error" in answer})
@@ -83,14 +87,20 @@ def train_points(points: Sequence[Point], folder: SweepFolder, pool: Pool) -> di
 
 
 def _job(do: str, point: Point, folder: SweepFolder) -> Job:
-    return {"do": do, "config": to_dict(point.config), "out": str(folder.run(point))}
+    job = {"do": do, "config": to_dict(point.config), "out": str(folder.run(point))}
+    sources = hashes(find_sources(point.config))
+    return job | {"sources": sources, "accept_changes": folder.accept_changes}
 
 
 def _result(run: Path) -> str:
     rows = read_metrics(run)
-    success = [row["eval/success"] for row in rows if "eval/success" in row]
-    alarms = [kind for _, kind in Watch(rows).alarms if kind != "mastery"]
-    text = f"success {success[-1]:.1%}" if success else "finished"
+    last = next((row for row in reversed(rows) if "eval/success" in row), None)
+    alarms = [
+        alarm.kind
+        for alarm in Watch(rows).alarms.values()
+        if alarm.kind != "mastery" and (alarm.is_on or alarm.kind != "collapse")
+    ]
+    text = f"success {last['eval/success']:.1%}{lost_note(last, 'eval/')}" if last else "finished"
     return text + (f" (alarms: {', '.join(alarms)})" if alarms else "")
 
 

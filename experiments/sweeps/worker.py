@@ -19,16 +19,19 @@ Job = dict[str, Any]
 def do(job: Job) -> Job:
     """A job's answer has an `error` if it failed."""
     from turnax.experiments.config.loading import from_dict
-    from turnax.experiments.errors import UserError, describe
+    from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe
+    from turnax.experiments.runs.sources import check_unchanged, find_sources
     from turnax.experiments.training.loop import check, train
 
     try:
+        config = from_dict(job["config"])
         if job["do"] == "check":
-            return {"warnings": check(from_dict(job["config"]))}
-        train(from_dict(job["config"]), job["out"], progress=False)
+            return {"warnings": check(config)}
+        check_unchanged(job["sources"], find_sources(config), "the sweep began")
+        train(config, job["out"], progress=False, accept_changes=job["accept_changes"])
     except UserError as error:
         return {"error": str(error)}
-    except Exception as error:
+    except USER_CODE_ERRORS as error:
         traceback.print_exc()
         return {"error": describe(error)}
     return {}

@@ -13,7 +13,7 @@ from turnax.algos.objectives import PolicyGradient, Preference
 from turnax.algos.trajectory import Host, Trajectory
 from turnax.experiments.config.algorithms import Part, find_part, part_options
 from turnax.experiments.config.schema import AlgoConfig, RLConfig
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe
 from turnax.experiments.plugins import is_plugin, parameters
 from turnax.experiments.rollout.dialogue import Limits
 
@@ -34,9 +34,12 @@ class OnlineAlgorithm:
         self._advantage = bind(advantage, options)
         loss = bind(find_part("rl", "loss", config.loss), options)
         reduction = bind(find_part("rl", "reduction", config.reduction), options)
-        self.objective = PolicyGradient(loss, reduction, rl.kl_coef, rl.kl_estimator)
-        # A user's loss may have terms of its own that no advantage scales.
-        self.needs_every_row = rl.kl_coef > 0 or is_plugin(str(config.loss))
+        # A user's loss may have terms of its own, which no advantage scales and no clip stops.
+        is_built_in = not is_plugin(str(config.loss))
+        self.objective = PolicyGradient(
+            loss, reduction, rl.kl_coef, rl.kl_estimator, measures_clipping=is_built_in
+        )
+        self.needs_every_row = rl.kl_coef > 0 or not is_built_in
 
         shape = (2, group_size, limits.max_turns) if self._by_turn else (2, group_size)
         if is_plugin(str(config.advantage)):
@@ -133,5 +136,5 @@ def _trying(kind: str, name: str | None, wanted: str) -> Iterator[None]:
         yield
     except _WrongResult:
         raise UserError(f"the {kind} {name} must return {wanted}") from None
-    except Exception as error:
+    except USER_CODE_ERRORS as error:
         raise UserError(f"the {kind} {name} failed: {describe(error)}") from error

@@ -15,21 +15,23 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.update import TrainState
 from turnax.experiments import hosts
+from turnax.experiments.analysis.alarms import training_success
 from turnax.experiments.analysis.curve import plot_learning_curve
 from turnax.experiments.compilation_cache import compile_alike_on_cpu_hosts
 from turnax.experiments.config.advice import pointless_choices
-from turnax.experiments.config.loading import flatten, to_dict
+from turnax.experiments.config.loading import flatten, storable
 from turnax.experiments.config.schema import Config
 from turnax.experiments.devices import choose_devices, replicate
 from turnax.experiments.evaluation.gate import gated_areas
+from turnax.experiments.files import local_path, naming_disk_errors
 from turnax.experiments.models.weights import fingerprint
 from turnax.experiments.rollout.environments import TaskEnv
-from turnax.experiments.rollout.sources import Setting, open_setting
+from turnax.experiments.rollout.sources import Setting, evaluated_on, open_setting
 from turnax.experiments.rollout.summary import Metrics
 from turnax.experiments.runs import policies
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
-from turnax.experiments.runs.folder import RunFolder, claim, new_info
-from turnax.experiments.runs.metrics_log import Row, open_log, read_metrics
+from turnax.experiments.runs.folder import RunFolder, claim, kept_checkpoints, new_info
+from turnax.experiments.runs.metrics_log import Row, open_log, read_metrics, rows_up_to
 from turnax.experiments.training import monitor
 from turnax.experiments.training.agent import Agent
 from turnax.experiments.training.judging import JudgeStage
@@ -55,24 +57,33 @@ _SHOWN = (
 )
 
 
-def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row]:
+def train(
+    config: Config, out: str | Path, *, progress: bool = True, accept_changes: bool = False
+) -> list[Row]:
     """Trains, or resumes the same run in `out`. Returns the rows of its `metrics.jsonl`.
 
+    A resume is refused if the user's code or data has changed, unless `accept_changes` is set.
     After `jax.distributed.initialize`, every host calls this with the same arguments.
     """
-    with contextlib.ExitStack() as stack, hosts.failing_together():
+    advice = "Its checkpoints are intact. Free some space, and the same command resumes."
+    with hosts.failing_together(), naming_disk_errors(out, advice), contextlib.ExitStack() as stack:
         devices, writes = choose_devices(config.devices), hosts.is_first()
         compile_alike_on_cpu_hosts()
-        hosts.check_same(flatten(to_dict(config)) | {"the number of devices": len(devices)})
+        settings = flatten(storable(config, by_variable=False))
+        hosts.check_same(settings | {"the number of devices": len(devices)})
         for warning in pointless_choices(config) if writes else ():
             _log.warning("warning: %s", warning)
         gated_areas(config)  # a misspelt measure fails now, and not after the training
-        folder = RunFolder(Path(out).resolve())
+        folder = RunFolder(local_path(out).resolve())
         if writes:
-            stack.enter_context(claim(Path(out), config))
-        checkpoints = Checkpoints(folder.path, list(config.plan), config.keep_checkpoints)
-        resumed = next(reversed(checkpoints.positions()), None)
+            stack.enter_context(claim(local_path(out), config, accept_changes))
+        resumed = next(reversed(Checkpoints(folder.path, list(config.plan)).positions()), None)
         hosts.check_same({"the latest checkpoint": resumed}, "They must share the --out folder.")
+        kept = kept_checkpoints(folder, config) if resumed else []
+        checkpoints = Checkpoints(folder.path, list(config.plan), config.keep_checkpoints, kept)
+        earlier = []
+        if writes and resumed:
+            earlier = rows_up_to(folder.path, config.plan, checkpoints, resumed, accept_changes)
         setting = _trainable_setting(config)
         if resumed:
             (model, variables), info = policies.trained_policy(folder), folder.info()
@@ -88,8 +99,11 @@ def train(config: Config, out: str | Path, *, progress: bool = True) -> list[Row
         hosts.check_same({"their arithmetic": agent.model.arch.arithmetic})
         records = None
         if writes:  # only now that everything has been checked
-            folder.describe(config, info, None if resumed else model)
-            log = stack.enter_context(open_log(folder.path, config, resumed))
+            info |= {"evaluated_on": evaluated_on(config, setting)} if setting else {}
+            folder.describe(config, info | {"kept_checkpoints": kept}, None if resumed else model)
+            if not resumed:
+                policies.keep_base(folder, config, state.frozen)
+            log = stack.enter_context(open_log(folder.path, config, earlier))
             records = Records(folder, config, model.chat, log)
         stack.enter_context(logging_redirect_tqdm())
         loop = _Loop(agent, checkpoints, records, progress and writes, state)
@@ -150,10 +164,9 @@ class _Loop:
         self.state = self.state._replace(opt_state=replicate(opt_state, self.agent.learner.devices))
         del opt_state
 
-        pool = self.agent.num_tasks(config.eval.split) or 1
-        baseline = np.full(min(config.eval.tasks, pool), np.nan)  # each task's success at step 0
+        baseline = np.full(1, np.nan)  # each evaluated task's success at step 0, once it is known
         if resumed:
-            memory, baseline = self.checkpoints.read(resumed, "memory", (memory, baseline))
+            memory, baseline = self.checkpoints.read(resumed, "memory", (memory, np.zeros(0)))
 
         first = resumed.step + 1 if resumed else 0
         shown: Metrics = {}
@@ -178,9 +191,13 @@ class _Loop:
                         self.records.keep_evaluation(at, measured.held_out, stage.played)
                 if self.records and metrics:
                     self.records.log(at, metrics)
-                if self.records and (step % config.checkpoint_every == 0 or step == steps):
+                score, is_due = training_success(metrics), step % config.checkpoint_every == 0
+                if self.records and (
+                    is_due or step == steps or self.checkpoints.would_be_best(score)
+                ):
                     self.checkpoints.save(
                         at,
+                        score=score,
                         weights=self.state.trained,
                         optimizer=self.state.opt_state if step else None,
                         memory=(memory, baseline),

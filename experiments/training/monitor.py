@@ -8,7 +8,12 @@ from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host, Trajectory
 from turnax.experiments.config.schema import EvalConfig
 from turnax.experiments.evaluation.evidence import NotMeasured
-from turnax.experiments.evaluation.held_out import fixed_request, success_by_task, success_metrics
+from turnax.experiments.evaluation.held_out import (
+    fixed_request,
+    lost_counts,
+    success_by_task,
+    success_metrics,
+)
 from turnax.experiments.evaluation.measures import pass_at, pass_ks
 from turnax.experiments.rollout.summary import Metrics, outcomes_of, prefixed
 from turnax.experiments.runs.episodes import Groups
@@ -62,6 +67,7 @@ def measure(
 def _pass_at_k(episodes: Trajectory, samples: int) -> Metrics:
     outcomes = outcomes_of(episodes, samples)
     metrics: Metrics = dict.fromkeys(f"pass@{k}" for k in pass_ks(samples))
+    metrics |= prefixed("pass_k", lost_counts(outcomes))
     for k in pass_ks(samples):
         with contextlib.suppress(NotMeasured):
             metrics[f"pass@{k}"] = pass_at(k, outcomes).value
@@ -69,12 +75,17 @@ def _pass_at_k(episodes: Trajectory, samples: int) -> Metrics:
 
 
 def _reward(agent: Agent, episodes: Trajectory) -> Metrics:
+    counts = lost_counts(outcomes_of(episodes, 1))
     episodes = episodes.take(episodes.valid)
     paid = agent.judged(episodes)
     errors = agent.judge.against_verifier(paid, episodes) if agent.judge else {}
-    return prefixed("judge", errors) | {
-        "reward/mean": float(paid.returns.mean(dtype=float)),
-        "reward/std": float(paid.returns.std(dtype=float)),
-        "success": float(episodes.success.mean()),
-        "tasks": len(set(episodes.task.tolist())),
-    }
+    return (
+        prefixed("judge", errors)
+        | counts
+        | {
+            "reward/mean": float(paid.returns.mean(dtype=float)),
+            "reward/std": float(paid.returns.std(dtype=float)),
+            "success": float(episodes.success.mean()),
+            "tasks": len(set(episodes.task.tolist())),
+        }
+    )

@@ -8,9 +8,10 @@ from turnax.experiments.analysis.transcript import transcript
 from turnax.experiments.config.schema import Config
 from turnax.experiments.evaluation.checklist import checklist
 from turnax.experiments.evaluation.evidence import Evidence
+from turnax.experiments.evaluation.held_out import lost_counts
 from turnax.experiments.files import write_text
 from turnax.experiments.models.chat import Chat
-from turnax.experiments.rollout.summary import Metrics, outcomes_of
+from turnax.experiments.rollout.summary import Metrics, outcomes_of, truncation_note
 from turnax.experiments.runs import episodes, evaluations
 from turnax.experiments.runs.checkpoints import Position
 from turnax.experiments.runs.episodes import Groups
@@ -26,12 +27,17 @@ class Records:
     ) -> None:
         self._run, self._config, self._chat, self._log = folder.path, config, chat, log
         self._watch = Watch(read_metrics(self._run))  # a resumed run goes on where it was
+        self._evaluated_on, self._has_noted_truncation = folder.evaluated_on(), False
 
     def log(self, at: Position, metrics: Metrics) -> None:
         row, known = {"stage": at.stage, "step": at.step} | metrics, len(self._watch.alarms)
         self._log(row | self._watch.see(row))
         for alarm in list(self._watch.alarms.values())[known:]:
             _log.warning("%s: %s", "note" if alarm.kind == "mastery" else "alarm", alarm)
+        share = metrics.get("rollout/truncated_turns", metrics.get("eval/truncated_turns"))
+        if not self._has_noted_truncation and (note := truncation_note(share)):
+            self._has_noted_truncation = True
+            _log.warning("warning: at %s step %d, %s", *at, note)
 
     def keep_evaluation(self, at: Position, held_out: Groups, trained: Groups | None) -> None:
         config = self._config
@@ -42,5 +48,6 @@ class Records:
         evidence = Evidence(outcomes_of(held_out.episodes, held_out.size))
         result = {"format_version": evaluations.FORMAT_VERSION, "policy": str(at)}
         result |= {"split": config.eval.split, "tasks": len(evidence.held_out().success)}
+        result |= {"evaluated_on": self._evaluated_on, **lost_counts(evidence.held_out())}
         result |= {"checklist": checklist(evidence, config.checklist, config.checklist.areas)}
         evaluations.write(self._run, result, evaluations.DURING_TRAINING)

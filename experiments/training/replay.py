@@ -72,6 +72,7 @@ class Replay:
             success=np.ones(size, bool),
             end=np.full(size, End.FINISHED, np.int32),
             task=np.full(size, -1, np.int32),
+            truncated_turns=np.zeros(size, np.int32),
             metrics={},
         )
         metrics = {"replay/stored": int(usable.sum()), "replay/turns": int(in_range.sum())}

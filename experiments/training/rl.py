@@ -11,14 +11,14 @@ import numpy as np
 from turnax.algos.curriculum import CurriculumState, init_curriculum
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Host, Trajectory
-from turnax.algos.update import TrainState
+from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments import seeding
 from turnax.experiments.devices import replicate
 from turnax.experiments.errors import UserError
 from turnax.experiments.evaluation.failures import failure_shares
 from turnax.experiments.evolution.pool import Evolution, Evolved, from_bytes, to_bytes
 from turnax.experiments.rollout.request import Request
-from turnax.experiments.rollout.summary import Metrics, outcomes_of, prefixed, summarise
+from turnax.experiments.rollout.summary import Metrics, mean, outcomes_of, prefixed, summarise
 from turnax.experiments.runs.episodes import Groups
 from turnax.experiments.runs.policies import split_weights
 from turnax.experiments.training.agent import Agent
@@ -130,14 +130,12 @@ class RL:
             past, figures = self._replay.draw(memory["replay"], state.variables, fresh.prefix, seed)
             memory["replay"] = self._replay.add(memory["replay"], fresh)
             batch, metrics = join([batch, past]), metrics | figures
-        state, learned = self.learn(state, *batch, step, memory.get("anchor"))
+        metrics |= self._summarise(played, draws[0], now.evolved)
+        optimizer = optimizer_at(agent, "rl", step, metrics["analysis/all_pass_groups"] or 0.0)
+        state, learned = self.learn(state, *batch, optimizer, step, memory.get("anchor"))
 
         memory |= {**now.pool._asdict(), "played": now.spent}
-        metrics |= (
-            learned
-            | self._summarise(played, draws[0], now.evolved)
-            | budget_metrics(*now.spent.tolist())
-        )
+        metrics |= learned | budget_metrics(*now.spent.tolist())
         metrics |= summarise_pool(agent.config.curriculum, now.pool)
         metrics["time/rollout"] = collected - started
         metrics["time/update"] = time.perf_counter() - collected
@@ -148,25 +146,30 @@ class RL:
         state: TrainState,
         episodes: Trajectory,
         advantages: Host,
+        optimizer: Optimizer,
         step: int,
         anchor: Variables | None = None,
     ) -> tuple[TrainState, Metrics]:
         """Every update on one batch. The KL term is to `anchor`, or else to the stage's start."""
         config, learner = self._config, self._agent.learner
-        rows = self._rows(episodes, advantages, state.frozen, anchor or self._reference)
-        optimizer = optimizer_at(self._agent, "rl", step)
+        rows = self._rows(episodes, advantages)
         groups = np.arange(len(rows.tokens)).reshape(-1, config.group_size)
-        updates = []
-        for epoch in range(config.epochs):
-            order = seeding.generator(self._agent.config.seed, "rl", step, "order", epoch)
-            for index in order.permutation(groups).reshape(config.minibatches, -1):
-                minibatch = _with_a_needed_row(rows.take(index))
-                if not minibatch.targets.mask.any() and rows.targets.mask.any():
-                    continue
-                state, metrics = learner.update(
-                    state, minibatch, self._algorithm.objective, optimizer, config.temperature
-                )
-                updates.append(metrics)
+        seed = self._agent.config.seed, "rl", step, "order"
+        epochs = [
+            seeding.generator(*seed, epoch).permutation(groups).reshape(config.minibatches, -1)
+            for epoch in range(config.epochs)
+        ]
+        rows = self._scored(rows, epochs[0], state, anchor or self._reference)
+        updates: list[dict[str, float]] = []
+        for index in np.concatenate(epochs):
+            minibatch = _with_a_needed_row(rows.take(index))
+            if not minibatch.targets.mask.any() and rows.targets.mask.any():
+                continue
+            objective = self._algorithm.objective.replace(on_policy=not updates)
+            state, metrics = learner.update(
+                state, minibatch, objective, optimizer, config.temperature
+            )
+            updates.append(metrics)
         # Only in the first update does the trainer have the sampler's weights.
         gaps = [(update.pop("logp_gap"), update.pop("logp_gap_max")) for update in updates]
         gap = {"analysis/logp_gap/mean": gaps[0][0], "analysis/logp_gap/max": gaps[0][1]}
@@ -223,6 +226,8 @@ class RL:
         outcomes = outcomes_of(episodes, size)
         metrics = summarise_rewards(*draw, size) | prefixed("rollout", summarise(outcomes))
         metrics |= prefixed("analysis/failures", failure_shares(outcomes))
+        sampled = (episodes.turn >= 0) & episodes.valid[:, None]
+        metrics["rollout/entropy"] = mean(-episodes.logp[sampled])
         if judge:
             metrics |= prefixed("rollout/judge", judge.against_verifier(episodes, played))
         if self._followed is not None:
@@ -230,24 +235,40 @@ class RL:
             metrics["rollout/token/per_turn"] = said.sum() / max(episodes.num_turns.sum(), 1)
         return metrics
 
-    def _rows(
-        self, episodes: Trajectory, advantages: Host, frozen: Variables, anchor: Variables | None
-    ) -> Rows:
+    def _rows(self, episodes: Trajectory, advantages: Host) -> Rows:
         turn = np.where(episodes.valid[:, None], episodes.turn, -1)
-        targets = {"old_logp": episodes.logp, "advantages": advantages}
+        targets = {"sampler_logp": episodes.logp, "advantages": advantages}
         if self._followed is not None:
             targets["followed"] = episodes.tokens == self._followed
         rows = trained_rows(episodes.prefix, episodes.tokens, turn, **targets)
-        rows = rows._replace(split=episodes.length.shape[1])
-        if not self._algorithm.needs_every_row:
-            return rows._replace(needed=np.asarray(advantages.any(-1)))
-        if anchor is None:
-            return rows
-        learner = self._agent.learner  # and after a resume, an anchor is still in host memory
-        logp = learner.score(
-            frozen | replicate(anchor, learner.devices), rows, self._config.temperature
-        )
-        return rows._replace(targets=rows.targets._replace(ref_logp=logp))  # type: ignore[arg-type]
+        needed = np.asarray(advantages.any(-1)) | self._algorithm.needs_every_row
+        return rows._replace(split=episodes.length.shape[1], needed=needed)
+
+    def _scored(
+        self, rows: Rows, minibatches: Host, state: TrainState, anchor: Variables | None
+    ) -> Rows:
+        """With the old log-probs, and the anchor's.
+
+        The old ones are the trainer's own. The sampler's differ by rounding, which in bfloat16 is
+        enough for a narrow clip to act on weights that have not moved.
+        """
+        learner, config = self._agent.learner, self._config
+
+        def score(variables: Variables, indices: Host) -> Host:
+            logp = np.array(rows.targets.sampler_logp)  # stays where the gradient is zero anyway
+            for index in indices:  # in the shapes of the updates, which then round alike
+                scores = learner.score(variables, rows.take(index), config.temperature)
+                logp[index] = np.where(rows.needed[index, None], scores, logp[index])
+            return logp
+
+        # The first update is on-policy, so its rows need scoring only if they come again.
+        targets: dict[str, Any] = {
+            "old_logp": score(state.variables, minibatches[int(config.epochs == 1) :])
+        }
+        if anchor is not None:  # after a resume, it is still in host memory
+            weights = state.frozen | replicate(anchor, learner.devices)
+            targets["ref_logp"] = score(weights, minibatches)
+        return rows._replace(targets=rows.targets._replace(**targets))
 
 
 def _followed_token(agent: Agent) -> int | None:

@@ -48,10 +48,16 @@ class Stage(Protocol):
         """Step 1, 2 and so on. All its randomness comes from the seed and the step."""
 
 
-def optimizer_at(agent: Agent, stage: str, step: int) -> Optimizer:
+def optimizer_at(agent: Agent, stage: str, step: int, mastered: float = 0.0) -> Optimizer:
+    """`mastered` is the share of an RL batch's groups that all pass and so have no advantage.
+
+    Adam takes a full step however few groups its gradient comes from, and a full step on one
+    group's noise can undo what has been learned. So the default rate falls once most are mastered.
+    """
     config: OptimizerConfig = getattr(agent.config, stage)
     model = agent.model
     default = _LEARNING_RATES[stage][0 if model.is_tiny else 1 if model.arch.lora_rank else 2]
+    default *= min(max(2 * (1 - mastered), 0.1), 1.0)
     rate = (config.learning_rate or default) * min(step / max(config.warmup_steps, 1), 1.0)
     if config.schedule == "linear":
         rate *= 1 - (step - 1) / agent.config.plan[stage]

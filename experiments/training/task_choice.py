@@ -16,9 +16,17 @@ def choose_tasks(
 ) -> Host:
     key = jax.random.key(seeding.integer(*seed))
     weights = {"low": config.low, "high": config.high, "hard_weight": config.hard_weight}
+    weights["mastered_weight"] = _mastered_weight(config)
     if config.mode == "off":  # the rates are still kept, for the metrics
         state = CurriculumState(*(np.zeros_like(x) for x in state))  # type: ignore[arg-type]
     return np.asarray(curriculum.select_tasks(state, key, size=size, **weights))
+
+
+def _mastered_weight(config: CurriculumConfig) -> float:
+    """A probe sees when a task has been forgotten. An estimate sees it only by playing the task."""
+    if config.mastered_weight is not None:
+        return config.mastered_weight
+    return 0.0 if config.mode == "probe" else 0.1
 
 
 def remember(

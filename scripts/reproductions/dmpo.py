@@ -85,7 +85,7 @@ def study(lab: Lab) -> Study:
         per_seed = warm, functools.partial(_data, lab, condition)
         methods = lab.train(condition, SHARED, arms, per_seed, dict.fromkeys(arms, BETAS))
         dpo, *by_gamma = (method.finals(figures.SUCCESS) for method in methods.values())
-        value, low, high = map(float, iqm_interval(dpo))
+        value, low, high = map(float, iqm_interval(dpo, are_shares=True))
         axes.axhline(value, color=dpo_look["color"], label="DPO")
         axes.axhspan(low, high, color=dpo_look["color"], alpha=0.15, linewidth=0)
         figures.band(axes, gammas, np.transpose(by_gamma), "DMPO", dmpo_look)

@@ -20,8 +20,8 @@ def study(lab: Lab) -> Study:
     methods = list(lab.train("game", SHARED, ARMS, [warm], dict.fromkeys(ARMS, RATES)).values())
     figure, (by_k, entropy) = style.panels(2)
     figures.draw_pass_at_k(by_k, methods)
-    figures.draw_curves(entropy, methods, "train/entropy")
-    entropy.set(ylabel="entropy of trained tokens, nats")
+    figures.draw_curves(entropy, methods, "rollout/entropy")
+    entropy.set(ylabel="entropy of sampled tokens, nats")
     style.legend(figure)
 
     k = max(methods[0].runs[0].pass_at_k())

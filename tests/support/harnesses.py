@@ -101,6 +101,15 @@ def ladder(rollout):
     rollout.update_reward(float(success), success=success)
 
 
+def persistent(rollout):
+    """Task 0 is solved, 1 never is, 2 has too long a prompt, and 3 is solved by luck."""
+    messages = [user("long " * 100 if rollout.task == 2 else "go")]
+    while True:
+        messages += [reply := ask(rollout, messages), user("more")]
+        if rollout.task == 0 or (rollout.task == 3 and reply["content"][:2].isascii()):
+            return rollout.update_reward(-5, success=True)
+
+
 def idle(rollout):
     rollout.update_reward(1, success=True)
 

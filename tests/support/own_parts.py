@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
+from turnax.algos import clipped_loss
+
 
 def centred(rewards, *, scale=1.0):
     return scale * (rewards - np.mean(rewards, axis=-1, keepdims=True))
@@ -34,3 +36,7 @@ def failing(rewards):
 
 def ppo(logp, old_logp, advantages, *, eps=0.2):
     return -advantages * jnp.clip(jnp.exp(logp - old_logp), 1 - eps, 1 + eps)
+
+
+def clipped_and_sharpened(logp, old_logp, advantages):
+    return clipped_loss(logp, old_logp, advantages) - 0.01 * logp

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sqlite3
+import sys
 import threading
 import time
 from pathlib import Path
@@ -215,3 +216,73 @@ class Contrary(Ascii):
     def step(self, action):
         *result, info = super().step(action)
         return *result, {"success": not info["success"]}
+
+
+class Odd(Ascii):
+    """On odd tasks it misbehaves as `fault` says. Even tasks always succeed."""
+
+    num_tasks = num_eval_tasks = 8
+    release = threading.Event()
+
+    def __init__(self, fault, value=None):
+        super().__init__(turns=1)
+        self.fault, self.value = fault, value
+
+    def reset(self, *, seed=None, options=None):
+        prompt, info = super().reset(seed=seed, options=options)
+        self.is_odd = self.task % 2 == 1
+        if self.is_odd and self.fault == "hang_in_reset":
+            self.release.wait(60)
+        is_long = self.is_odd and self.fault == "long_prompt"
+        return options["split"][0] + prompt + "long " * 100 * is_long, info
+
+    def step(self, action):
+        result = {"observation": "done", "reward": 1.0, "terminated": True, "success": True}
+        if self.is_odd and self.fault == "hang":
+            self.release.wait(60)
+        if self.is_odd and self.fault == "exit":
+            sys.exit(0)
+        if self.is_odd and self.fault in result:
+            result[self.fault] = float("nan") if self.value == "nan" else self.value
+        *start, success = result.values()
+        return *start, False, {"success": success, "metrics": {"huge": float("inf")}}
+
+
+class Exiting(Ascii):
+    def step(self, action):
+        sys.exit(0)
+
+
+def exiting_factory():
+    sys.exit(0)
+
+
+class Splitless(Ascii):
+    """It says that it has held-out tasks, and never reads the split."""
+
+    num_eval_tasks = 8
+
+    def reset(self, *, seed=None, options=None):
+        prompt, info = super().reset(seed=seed, options=options)
+        return prompt if self.prompt else "the same", info
+
+
+def limited():
+    return gymnasium.wrappers.TimeLimit(Ascii(turns=99, reply=""), max_episode_steps=24)
+
+
+class Keyed(Ascii):
+    """It needs a key, and is careless with it."""
+
+    def __init__(self, api_key, database=None):
+        super().__init__(reply=f"via {api_key}")
+        assert api_key == "yek-etavirp-yrev-a"[::-1]  # so that no copy of this file holds it
+
+
+class Fading(Ascii):
+    """Every episode succeeds in RL steps 1 and 2, and in no other."""
+
+    training_step = 0
+
+    def step(self, action):
+        return *super().step(action)[:4], {"success": self.training_step in (1, 2)}

@@ -72,16 +72,21 @@ def test_noise_alone_raises_nothing_over_many_evaluations():
 
 
 def test_the_evidence_and_the_next_step():
-    (hack,) = Watch(evaluations(RISING, [0.3, 0.1, 0.0, 0.0])).alarms.values()
+    hack = Watch(evaluations(RISING, [0.3, 0.1, 0.0, 0.0])).alarms["rl", "reward_hacking"]
     assert "rl step 10" in str(hack)
     assert "from 0.1 to 0.9, while held-out success fell from 30.0% to 0.0%" in str(hack)
     (overfit,) = Watch(evaluations(RISING, [0.1] * 4, trained=RISING)).alarms.values()
     assert "Add tasks" in overfit.finding.next_step
 
 
-def test_stages_are_not_compared():
+def test_stages_are_compared_only_for_a_collapse():
     rows = evaluations(RISING[:2], [0.3, 0.0])
-    assert not Watch([rows[0] | {"stage": "preference"}, rows[1]]).alarms
+    assert list(Watch([rows[0] | {"stage": "preference"}, rows[1]]).alarms) == [("rl", "collapse")]
+
+
+def test_a_collapse_is_judged_on_training_tasks_and_ends_with_a_recovery():
+    rows = evaluations([0.5] * 5, [0.9] * 5, trained=[0.2, 0.93, 0.87, 0.48, 0.95])
+    assert flags(rows, "collapse") == [0, 0, 0, 1, 0]
 
 
 @pytest.mark.parametrize(

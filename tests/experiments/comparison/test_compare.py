@@ -1,15 +1,16 @@
 import csv
-import itertools
 import json
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from turnax.experiments import UserError, compare, load_config
 from turnax.experiments.analysis.style import looks
-from turnax.experiments.comparison import figures, statistics
+from turnax.experiments.comparison import figures, statistics, tables
 from turnax.experiments.comparison.methods import find_runs, group
 from turnax.experiments.runs.folder import RunFolder
+from turnax.scripts import measure_coverage
 from turnax.scripts.cli import main
 
 
@@ -36,10 +37,47 @@ def test_the_statistics_match_their_definitions():
     assert statistics.iqm(a) == pytest.approx(np.mean([0.6, 0.65, 0.7, 0.8]))
     naive = np.mean([(x > y) + (x == y) / 2 for x in a for y in b])
     assert statistics.improvement(a, b).value == pytest.approx(naive)
-    every = [statistics.iqm(np.array(draw)) for draw in itertools.product(a[:5], repeat=5)]
-    _, *bounds = statistics.iqm_interval(a[:5])
-    np.testing.assert_allclose(bounds, np.quantile(every, [0.025, 0.975]), atol=0.04)
+    with np.errstate(all="ignore"):  # Yuen's test against a constant is Tukey and McLaughlin's
+        expected = stats.ttest_ind(a[1:], np.zeros(8), equal_var=False, trim=0.25)
+    _, *bounds = statistics.iqm_interval(a[1:], are_shares=False)
+    np.testing.assert_allclose(bounds, expected.confidence_interval())
+    assert statistics.holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
     assert statistics.p_value(a[3:], a[3:] - 1) == pytest.approx(2 / 252)
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5, 10])
+def test_intervals_over_seeds_cover_the_truth(seeds):
+    *usual, collapsing = measure_coverage.RUNS.values()
+    assert min(measure_coverage.iqm_coverage(draw, seeds, 1000) for draw in usual) > 0.93
+    assert measure_coverage.iqm_coverage(collapsing, seeds, 1000) > 0.8
+    assert min(measure_coverage.improvement_coverage(draw, seeds, 300) for draw in usual) > 0.9
+
+
+def test_ties_have_width_and_a_label_stays_text(tmp_path):
+    write_method(tmp_path / "runs/a", [1.0, 1.0])
+    write_method(tmp_path / "runs/b", [0.5, 0.5], "algo=rloo")
+    (tmp_path / "runs").rename((sweep := tmp_path / "sweep").mkdir() or sweep / "runs")
+    points = {f"{a}/{i}": {"arm": arm} for a, arm in [("a", "=1+1"), ("b", "@b")] for i in (0, 1)}
+    (sweep / "sweep.json").write_text(json.dumps({"format_version": 1, "points": points}))
+    (result,) = compare(sweep, tmp_path / "out")
+    assert all(row["final_iqm_high"] - row["final_iqm_low"] > 0.2 for row in result["summary"])
+    assert result["pairs"][0]["chance_x_higher_low"] < 0.5 < result["pairs"][0]["chance_x_higher"]
+    for name in ("summary", "pairs"):
+        assert (tmp_path / f"out/{name}.csv").read_text().splitlines()[1].startswith("'=1+1,")
+
+
+def test_many_pairs_are_corrected_for_their_number(tmp_path):
+    for i, algo in enumerate(["grpo", "rloo", "cispo"]):
+        write_method(tmp_path / algo, np.array([0, 1, 2, 3, 5.5]) / 20 + i / 5, f"algo={algo}")
+    methods = group(find_runs([tmp_path])[0])
+    alone, among_three = (
+        tables.pairs(own, "eval/success").data() for own in (methods[1:], methods)
+    )
+    assert (alone[0]["p_value"], alone[0]["higher"]) == (pytest.approx(8 / 252), "rloo")
+    assert (among_three[-1]["p_value"], among_three[-1]["higher"]) == (
+        alone[0]["p_value"],
+        "cannot tell",
+    )
 
 
 def test_every_file_and_the_figures_behind_them(tmp_path, capsys):

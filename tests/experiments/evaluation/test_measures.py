@@ -20,7 +20,7 @@ def outcomes(success, lost=False, **metrics):
     success = np.array(success, bool)
     ones, end = np.ones(success.shape), np.where(lost, End.ENV_ERROR, End.FINISHED)
     metrics = {name: ones * value for name, value in metrics.items()}
-    return Outcomes(success, ones * end, 4 * ones, ones, ones, np.nan * ones, metrics)
+    return Outcomes(success, ones * end, 4 * ones, ones, ones, np.nan * ones, 0 * ones, metrics)
 
 
 def entries(given):
@@ -115,12 +115,20 @@ def test_lost_episodes_fail_the_gate_unless_they_are_allowed():
 def test_a_lead_is_over_the_tasks_that_both_kept_and_no_change_is_no_proof():
     whole, lossy = outcomes([[1], [0]] * 10), outcomes([[1], [0]] * 10, [[0], [1]] * 10)
     found = checklist(Evidence(whole), ChecklistConfig(), ["success"], Evidence(lossy))
-    assert found["success"]["success"]["lead"] == {
-        "value": 0,
-        "low": -0.3,
-        "high": 0.3,
-        "tasks": 10,
-    }
+    lead = found["success"]["success"]["lead"]
+    assert [lead[name] for name in ("value", "tasks", "lost_episodes")] == [0, 10, 10]
+    assert -lead["low"] == lead["high"] > 0.25
+
+
+def test_a_measure_with_episodes_of_its_own_cannot_pass_on_a_remnant():
+    class Lossy(Evidence):
+        def sampled(self):
+            return outcomes([[1, 1]] * 5, lost=[[False, True]] * 5)
+
+    found = checklist(Lossy(outcomes([[1]] * 5)), ChecklistConfig(), ["success"])
+    assert shown(found["success"]["pass@1"]).endswith("(5 of 10 episodes lost)")
+    verdicts = (judge({"pass@1": Threshold(min=0.9)}, found, 0, most) for most in (0, 0.5))
+    assert [verdict["passed"] for verdict in verdicts] == [False, True]
 
 
 def test_a_field_is_wrong_without_an_answer():

@@ -67,7 +67,7 @@ def test_a_held_out_task_under_another_id_or_label_is_still_held_out():
     task = {"id": 4, "question": "4 + 1?", "answer": 5}
     harness = Harness(None, {"train": [], "eval": [task]})
     for identity, change in [((), {"id": 0}), (["question"], {"answer": 6})]:
-        catalogue = Catalogue(harness, identity)
+        catalogue = Catalogue(harness, identity, 60)
         assert catalogue.key(task | change) in catalogue.held_out
         assert catalogue.key(task | {"question": "4 + 2?"}) not in catalogue.held_out
     with pytest.raises(UserError, match="'prompt', which is no field"):

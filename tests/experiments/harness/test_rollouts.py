@@ -28,6 +28,7 @@ from turnax.experiments import (
     write_report,
 )
 from turnax.experiments.config.loading import to_dict
+from turnax.experiments.harness.tasks import open_harness
 from turnax.experiments.models.model import read_model
 from turnax.experiments.rollout.request import Request
 from turnax.experiments.serving import sampler
@@ -158,15 +159,15 @@ def test_a_harness_that_fails_is_ended_counted_and_left_out(tmp_path, caplog, ki
             )
 
         run(0)  # so that nothing compiles within the time-out
-        object.__setattr__(agent.config.harness, "timeout", 6)
+        object.__setattr__(agent.setting.config, "timeout", 6)
         none, hang, crash, silent, overflow = played = run(*range(5))
-        assert [r.end for r in played] == [End.FINISHED] + [End.ENV_ERROR] * 4
+        assert [r.end for r in played] == [End.FINISHED, *[End.ENV_ERROR] * 3, End.TOKEN_LIMIT]
         assert (none.error, hang.error) == (None, "no reward in 6 s")
         assert "KeyError: '[key]'" in crash.error
         assert "no call of update_reward" in silent.error
-        assert "400" in overflow.error
+        assert (overflow.error, overflow.success, overflow.rewards) == (None, False, [0])
         assert "in faulty" in caplog.text  # its traceback
-        assert "80% of episodes lost" in caplog.text
+        assert "60% of episodes lost" in caplog.text
         assert len(list(tmp_path.glob("*.pid"))) == 2
         wait_until_gone(tmp_path)
 
@@ -174,8 +175,36 @@ def test_a_harness_that_fails_is_ended_counted_and_left_out(tmp_path, caplog, ki
             UserError, match=r"failed in every episode, with .*(its process died|exit status 3)"
         ):
             run(5)
-        object.__setattr__(agent.config.harness, "limit_reward", -1)
+        object.__setattr__(agent.setting.config, "limit_reward", -1)
         assert [(r.end, r.rewards) for r in run(4)] == [(End.TOKEN_LIMIT, [-1])]
+
+
+def test_raising_at_a_limit_is_a_failure_and_a_long_prompt_is_left_out(tmp_path, caplog):
+    config = config_of(tmp_path, "persistent", "rollout.max_turns=2")
+    episodes, *_ = play(config, Request("train", np.arange(4), 8, 1.0, (0,)))
+    ends, returns = episodes.end.reshape(4, 8), episodes.returns.reshape(4, 8)
+    assert [set(group) for group in ends.tolist()] == [
+        {End.FINISHED},
+        {End.TURN_LIMIT},
+        {End.ENV_ERROR},
+        {End.FINISHED, End.TURN_LIMIT},
+    ]
+    assert episodes.success.tolist() == (episodes.end == End.FINISHED).tolist()
+    assert [set(returns[i]) for i in (1, 3)] == [{0}, {-5}]  # giving up never pays
+    assert "does not fit rollout.max_tokens (64)" in caplog.text
+    assert episodes.truncated_turns.sum() > 0.9 * episodes.num_turns.sum()
+
+
+@pytest.mark.parametrize(
+    ("tasks", "left", "kind"),
+    [
+        (range(102), [102, 103], "held-out tasks"),
+        (range(104), [100, 101, 102, 103], "training tasks"),
+    ],
+)
+def test_a_training_task_is_not_reported_as_held_out(tmp_path, tasks, left, kind):
+    harness = open_harness(config_of(tmp_path, "idle", tasks=tasks).harness)
+    assert (harness.tasks["eval"], harness.held_out) == (left, kind)
 
 
 def wait_until_gone(folder):

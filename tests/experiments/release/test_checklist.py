@@ -94,9 +94,9 @@ def test_a_rival_plays_the_same_tasks_and_the_lead_is_paired(desk):
     with serving(scripted(lambda i, *_: [verdict(i, "gold")])) as (model, _):
         result = evaluate(desk, ["checklist.areas=[success]"], policy="expert", against=[model])
     lead = values(result["against"][0], "lead")["success"]
-    half = 2.3646 * np.std([0, 1] * 4, ddof=1) / 8**0.5
-    assert lead == pytest.approx(
-        {"value": 0.5, "low": 0.5 - half, "high": 0.5 + half, "tasks": 8}, abs=1e-4
+    half = 2.2622 * ((0.6 - 0.4**2) / 10) ** 0.5  # 5 tasks won and 1 lost, of 10
+    assert [lead[name] for name in ("value", "low", "high", "tasks")] == pytest.approx(
+        [0.5, 0.4 - half, 0.4 + half, 8], abs=1e-4
     )
 
 
@@ -124,7 +124,7 @@ def test_a_run_against_its_warm_start_and_the_expert(run, capsys):
     result, rows = json.loads(capsys.readouterr().out), reproducible(run)
     start, expert = result["against"]
     for found, logged in [(result, rows[-1]), (start, rows[30])]:
-        own = {k[5:]: v for k, v in logged.items() if re.match("eval/(?!gain|pass@)", k)}
+        own = {k[5:]: v for k, v in logged.items() if re.match("eval/(?!gain|pass)", k)}
         assert {name: found[name] for name in own} == pytest.approx(own)
     assert values(start, "lead")["success"]["value"] == pytest.approx(rows[-1]["eval/gain"])
     assert expert["success"] == 1

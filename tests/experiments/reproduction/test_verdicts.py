@@ -22,7 +22,8 @@ def test_the_interval_is_students():
         (above("", "", VALUES, 0.45), "unclear"),
         (above("", "", VALUES, 0.45, matters=0.05), "fails"),
         (above("", "", VALUES, 0, matters=0.6), "fails"),
-        (above("", "", 0 * VALUES, 0), "fails"),
+        (above("", "", 0 * VALUES, 0), "unclear"),  # a tie of five seeds is no certainty
+        (above("", "", 0 * VALUES, 0.5), "fails"),
         (near("", "", VALUES, 0.3, 0.2), "holds"),
         (near("", "", VALUES, 0.3, 0.1), "unclear"),
         (near("", "", VALUES, 0.7, 0.2), "fails"),

@@ -45,7 +45,7 @@ def scripted(llama_folder):
         said = [i for piece in pieces for i in encode(piece).ids]
         engine = agent.rollouts.engine = Scripted(said)
         episode = agent.rollouts({}, Request("train", np.array([0]), 1, 1.0, (0,)))
-        return episode, said, engine.context, agent.rollouts.seat(0).env.messages
+        return episode, said, engine.context, agent.rollouts.seat(0).env.env.messages
 
     return play
 
@@ -175,7 +175,7 @@ def test_an_environment_stays_on_the_thread_that_made_it(threads):
     agent, variables = agent_and_weights(toy_config("Database", f"rollout.threads={threads}"))
     with contextlib.closing(agent.rollouts) as rollouts:
         assert all(rollouts(variables, REQUEST).valid.all() for _ in range(2))
-        assert (rollouts.seat(0).env.thread is not threading.current_thread()) == threads
+        assert (rollouts.seat(0).env.env.thread is not threading.current_thread()) == threads
 
 
 def test_refilled_rows_late_speakers_slow_tools_and_devices_change_nothing(llama_folder):

@@ -2,13 +2,19 @@ import threading
 
 import pytest
 
-from support.toy_envs import Ascii
+from support.runs import TOYS
+from turnax.experiments.config.schema import EnvConfig
+from turnax.experiments.rollout.environments import open_environment
 from turnax.experiments.rollout.seats import Seat
 
 
+def new_seat(own_thread):
+    return Seat(open_environment(EnvConfig(name=f"{TOYS}:Ascii")), 60, own_thread)
+
+
 def test_closing_does_not_wait_for_a_hung_tool_and_follows_it():
-    release, closed, seat = threading.Event(), threading.Event(), Seat(Ascii, own_thread=True)
-    seat.env.close = closed.set
+    release, closed, seat = threading.Event(), threading.Event(), new_seat(own_thread=True)
+    seat.env.env.close = closed.set
     seat.start(release.wait, 60)
     seat.close()()
     assert not closed.is_set()
@@ -19,4 +25,4 @@ def test_closing_does_not_wait_for_a_hung_tool_and_follows_it():
 @pytest.mark.parametrize("own_thread", [True, False])
 def test_an_error_reaches_whoever_waits(own_thread):
     with pytest.raises(ZeroDivisionError):
-        Seat(Ascii, own_thread).start(lambda: 1 / 0)()
+        new_seat(own_thread).start(lambda: 1 / 0)()

@@ -8,9 +8,10 @@ import pytest
 from support.models import write_model
 from support.runs import QUICK, TOYS, TURNAX, contents, quick_config, reproducible, toy_config
 from turnax.experiments import UserError, evaluate, export, train
+from turnax.experiments.config.stored import FORMAT_VERSION
 from turnax.experiments.plugins import load_plugin
 from turnax.experiments.runs.checkpoints import Checkpoints
-from turnax.experiments.runs.folder import FORMAT_VERSION, claim
+from turnax.experiments.runs.folder import claim
 
 
 @pytest.fixture
@@ -38,9 +39,10 @@ def test_what_a_kill_leaves_half_written_is_ignored(quick_run, tmp_path):
         file.write('{"stage": "rl", "step": 4, "x": 1}\n{"stage": "rl", "st')
     train(quick_config(), tmp_path, progress=False)
     rows = reproducible(tmp_path)  # step 3 was once the last, which also measures pass@k
-    rows[33] = {name: value for name, value in rows[33].items() if "pass@" not in name}
+    rows[33] = {name: value for name, value in rows[33].items() if "eval/pass" not in name}
     assert rows == reproducible(quick_run)
-    assert sorted(p.name for p in (tmp_path / "checkpoints").iterdir()) == ["rl-0", "rl-6", "sft-0"]
+    kept = {path.name for path in (tmp_path / "checkpoints").iterdir()}
+    assert kept == {"sft-0", "rl-0", "rl-3", "rl-6"}  # step 3 was once its result
 
 
 @pytest.mark.parametrize("saves", range(4))

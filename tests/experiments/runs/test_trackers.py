@@ -1,6 +1,8 @@
 import json
 import socket
 import struct
+import time
+from unittest import mock
 
 import pytest
 
@@ -57,6 +59,35 @@ def test_mlflow_gets_every_metric_in_one_run_across_a_resume(tmp_path, monkeypat
         toy_config("Gated", "mlflow.uri=postgresql://me:secret@localhost/db")
     with pytest.raises(UserError, match="MLflow did not start"):
         train(toy_config("Gated", "mlflow.uri=nonsense://"), tmp_path / "other", progress=False)
+
+
+def test_a_tracker_that_hangs_holds_up_no_step_and_later_gets_every_row(tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    sent, metrics, failures = [], tmp_path / "metrics.jsonl", [ConnectionError("down")]
+
+    def log_batch(self, run, rows=(), **_):
+        deadline = time.monotonic() + 60
+        while metrics.read_text().count("\n") < 3:  # it answers only once training is over
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        if rows and failures:
+            raise failures.pop()
+        sent.extend({row.step for row in rows})
+
+    for name in ("get_experiment_by_name", "create_run", "set_terminated"):
+        monkeypatch.setattr(MlflowClient, name, mock.Mock())
+    monkeypatch.setattr(MlflowClient, "log_batch", log_batch)
+    train(toy_config("Ascii", "mlflow.uri=http://127.0.0.1:1"), tmp_path, progress=False)
+    assert sorted(sent) == [0, 1, 2]
+
+
+def test_a_tracker_that_is_down_from_the_start_stops_nothing(tmp_path, caplog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"mlflow.uri=http://127.0.0.1:{closed.getsockname()[1]}"
+        assert len(train(toy_config("Ascii", uri), tmp_path, progress=False)) == 3
+    assert "MLflow did not get 3 rows" in caplog.text
 
 
 def test_trackers_are_off_by_default(quick_run):

@@ -136,7 +136,7 @@ def test_an_overflow_has_each_apis_shape(served, stream, words):
         ask_anthropic(rollout, stream, messages=messages)
     assert caught.value.body["error"]["type"] == "invalid_request_error"
     rollout.update_reward(0)
-    assert recorded(served[1], rollout)["end"] == "token_limit"
+    assert "rollout.max_tokens (1024)" in recorded(served[1], rollout)["error"]  # it had no turn
 
 
 @pytest.mark.parametrize("route", ["chat/completions", "messages"])

@@ -134,3 +134,19 @@ def test_a_folder_that_is_not_recordings_is_refused(tmp_path):
     (tmp_path / "a.json").write_text('{"format_version": 2}')
     with pytest.raises(UserError, match="Upgrade turnax"):
         convert_data(tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("key", "is_passed"),
+    [("the-key-in-the-variable", False), ("sk-ant-api03-abc", False), ("a-local-key", True)],
+)
+def test_a_providers_key_is_not_passed_on_to_another_upstream(
+    tmp_path, monkeypatch, key, is_passed
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "the-key-in-the-variable")
+    with (
+        serving(lambda _: says("hello")) as (name, requests),
+        serve(upstream=name.partition("@")[2], record=tmp_path) as server,
+    ):
+        post(f"{server.url}/v1/chat/completions", {"model": "big", "messages": [user("a")]}, key)
+    assert requests[0]["authorization"] == (f"Bearer {key}" if is_passed else None)

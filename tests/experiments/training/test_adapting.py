@@ -68,7 +68,7 @@ def test_a_replayed_turn_has_the_gradient_of_its_likelihood():
 
     stage = RL(agent)
     stage.begin(None)
-    _, replayed = stage.learn(state(), past, advantages, 1)
+    _, replayed = stage.learn(state(), past, advantages, Optimizer(1e-3), 1)
     rows = trained_rows(past.prefix, past.tokens, past.turn)
     _, imitated = agent.learner.update(state(), rows, Likelihood(), Optimizer(1e-3))
     assert replayed["train/grad_norm"] == pytest.approx(imitated["grad_norm"], rel=1e-4)

@@ -3,12 +3,18 @@ import shutil
 import numpy as np
 import pytest
 
-from support.runs import agent_and_weights, toy_config
+from support.runs import TOYS, agent_and_weights, toy_config
+from turnax.algos.curriculum import CurriculumState
 from turnax.algos.trajectory import Trajectory
+from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments import evaluate, load_config, read_metrics, train
+from turnax.experiments.config.schema import CurriculumConfig
 from turnax.experiments.rollout.request import Request
 from turnax.experiments.training.algorithm import OnlineAlgorithm
 from turnax.experiments.training.learner import Learner
+from turnax.experiments.training.rl import RL
+from turnax.experiments.training.stage import copy_weights, fresh_optimizer_state
+from turnax.experiments.training.task_choice import choose_tasks
 
 
 def test_rl_learns_a_users_environment(tmp_path):
@@ -28,6 +34,8 @@ def test_the_metrics(quick_run):
     ]
     assert [row["step"] for row in rows if "eval/success" in row] == [0, 3, 6]
     assert rows[29]["train/loss"] < rows[0]["train/loss"] / 5
+    entropies = (np.mean([row[f"{x}/entropy"] for row in rows[31:]]) for x in ("rollout", "train"))
+    assert next(entropies) == pytest.approx(next(entropies), rel=0.2)
     for row in rows[31:]:
         assert row["analysis/logp_gap/max"] < 1e-4
         assert row["rollout/episodes"] == 32 * row["step"]
@@ -67,7 +75,7 @@ def test_advantages_do_not_depend_on_observation_length():
 def test_the_same_rewards_in_another_order_give_the_same_return():
     rng = np.random.default_rng(0)
     rewards = rng.permuted(np.tile(np.float32([0.1, -0.3, 1, 1, -0.3, 0.7]), (50, 1)), axis=1)
-    assert len(set(Trajectory(*[None] * 10)._replace(rewards=rewards).returns)) == 1
+    assert len(set(Trajectory(*[None] * 11)._replace(rewards=rewards).returns)) == 1
 
 
 def test_a_non_finite_gradient_is_skipped_and_reported(tmp_path, monkeypatch, caplog):
@@ -124,6 +132,48 @@ def test_a_compiled_reward_follows_the_step():
     assert np.ravel(shares).tolist() == [0, 0.5, 1]
 
 
-def test_bfloat16_rollouts_agree_with_the_trainer(tmp_path):
-    row = train(toy_config("Ascii", "precision=bfloat16", "steps=1"), tmp_path, progress=False)[-1]
+@pytest.mark.parametrize("minibatches", [1, 2])
+def test_in_bfloat16_rounding_alone_clips_nothing(tmp_path, llama_folder, minibatches):
+    overrides = f"policy={llama_folder}", "precision=bfloat16", "algo=gspo", "steps=1"
+    still = "rl.learning_rate=1e-30", f"rl.minibatches={minibatches}", f"rl.tasks={4 * minibatches}"
+    row = train(toy_config("Ascii", *overrides, *still), tmp_path, progress=False)[-1]
     assert row["analysis/logp_gap/max"] < 0.05 < row["train/grad_norm"]
+    assert [row[f"train/{name}"] for name in ("clip_frac", "ratio_min", "ratio_max")] == [0, 1, 1]
+
+
+def test_the_samplers_log_probs_are_measured_and_never_trained_on():
+    agent, variables = agent_and_weights(toy_config("Ascii", "rl.epochs=2"))
+    episodes = agent.rollouts(variables, Request("train", np.arange(4), 8, 1.0, (0,)))
+    stage, results = RL(agent), []
+    stage.begin(None)
+    for shift in (0, 0.5):
+        state = TrainState(copy_weights(variables), {}, fresh_optimizer_state(variables))
+        shifted = episodes._replace(logp=episodes.logp - np.float32(shift))
+        results += stage.learn(state, shifted, np.ones_like(episodes.logp), Optimizer(1e-3), 1)[1:]
+    assert results[0]["train/grad_norm"] == results[1]["train/grad_norm"]
+    assert results[1]["analysis/logp_gap/mean"] == pytest.approx(0.5, abs=1e-4)
+
+
+def test_the_default_learning_rate_falls_with_mastery_and_a_given_one_does_not(tmp_path):
+    def rates(*overrides):
+        config = toy_config("Odd", "env.fault=none", "steps=1", *overrides)
+        return train(config, tmp_path / str(len(overrides)), progress=False)[-1][
+            "train/learning_rate"
+        ]
+
+    assert (rates(), rates("rl.learning_rate=1e-3")) == (pytest.approx(1e-4), 1e-3)
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("estimate", 0.8), ("probe", 0)])
+def test_mastered_tasks_stay_in_the_batch_unless_a_probe_watches_them(mode, expected):
+    trials = np.full(1000, 8, np.float32)
+    pool = CurriculumState(trials * (np.arange(1000) >= 90), trials)  # 9% hard, the rest mastered
+    config = CurriculumConfig(mode=mode)
+    tasks = np.concatenate([choose_tasks(config, pool, 32, (step,)) for step in range(20)])
+    assert np.mean(tasks >= 90) == pytest.approx(expected, abs=0.06)
+
+
+def test_a_users_loss_gets_no_clip_fraction_that_could_be_wrong(tmp_path):
+    loss = f"algo.loss={TOYS.with_name('own_parts.py')}:clipped_and_sharpened"
+    row = train(toy_config("Ascii", loss, "steps=1"), tmp_path, progress=False)[-1]
+    assert (row["train/clip_frac"], row["train/ratio_max"]) == (None, 1)

@@ -1,0 +1,94 @@
+"""The keys of a config that name files, and where those files are looked for."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from turnax.envs.registry import BUILT_IN
+from turnax.experiments.config.schema import TINY
+from turnax.experiments.errors import UserError
+from turnax.experiments.plugins import is_plugin
+
+COMMAND_KEY = "harness.command"
+# Keys that may name a user's code, and keys that may name a file or a folder.
+CODE_KEYS = {"env.name", "algo.advantage", "algo.loss", "algo.reduction", "preference.algo.loss"}
+CODE_KEYS |= {"harness.function", "evolution.proposer"}
+PATH_KEYS = {
+    "env.name",
+    "harness.tasks",
+    "harness.eval_tasks",
+    "policy.name",
+    "sft.teacher",
+    "sft.data",
+    "sft.general_data",
+    "preference.data",
+    "judge.data",
+    "rl.judge.name",
+    "checklist.general_data",
+}
+_NOT_PATHS = {"env.name": tuple(BUILT_IN), "policy.name": (TINY,), "sft.teacher": (TINY,)}
+
+
+def map_paths(key: str, value: Any, change: Callable[[str], str]) -> Any:
+    """The key's value, with `change` applied to whatever in it may be a path."""
+    if key in CODE_KEYS and isinstance(value, str) and is_plugin(value):
+        file, extension, name = value.rpartition(".py")
+        return change(file + extension) + name
+    if key == COMMAND_KEY and isinstance(value, str | list):
+        return [change(word) for word in _words(value)]
+    is_path = key in PATH_KEYS and isinstance(value, str | Path)
+    return change(str(value)) if is_path and value not in ("", *_NOT_PATHS.get(key, ())) else value
+
+
+def paths_in(key: str, value: Any) -> list[Path]:
+    """The absolute ones."""
+    found: list[Path] = []
+
+    def note(name: str) -> str:
+        found.append(Path(name))
+        return name
+
+    map_paths(key, value, note)
+    return [path for path in found if path.is_absolute()]
+
+
+def located(key: str, value: Any, folder: Path) -> Any:
+    """With absolute paths. It looks beside the config file, and then in the working directory."""
+
+    def path(name: str) -> str:
+        with contextlib.suppress(RuntimeError, OSError):  # an unknown ~user, or too long a name
+            for place in (start / Path(name).expanduser() for start in (folder, Path.cwd())):
+                if place.exists():
+                    return str(place.resolve())
+        return name
+
+    def word(name: str) -> str:
+        # Not resolved: a virtual environment's python is a link, and must stay one.
+        files = (os.path.abspath(start / name) for start in (folder, Path.cwd()))  # noqa: PTH100
+        return next((f for f in files if {".", "/"} & set(name) and os.path.isfile(f)), name)  # noqa: PTH113
+
+    return map_paths(key, value, word if key == COMMAND_KEY else path)
+
+
+def relocated(name: str, run: Path) -> str:
+    """Where a path that a run has stored is now, if a folder that holds both has been renamed.
+
+    That is the longest end of the path that can be found in a folder above the run.
+    """
+    path = Path(name)
+    if not path.is_absolute() or os.path.exists(path):  # noqa: PTH110 (Path's raises if too long)
+        return name
+    ends = (Path(*path.parts[i:]) for i in range(2, len(path.parts)))
+    places = (above / end for end in ends for above in run.resolve().parents)
+    return str(next(filter(os.path.exists, places), name))
+
+
+def _words(command: str | list[Any]) -> list[str]:
+    """No shell reads it."""
+    try:
+        return shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    except ValueError as error:
+        raise UserError(f"{COMMAND_KEY} cannot be split into words: {error}") from None

@@ -1,0 +1,77 @@
+"""Prints how often each kind of 95% interval holds the truth, in simulated experiments."""
+
+import argparse
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from turnax.algos.trajectory import Host
+from turnax.experiments.comparison.statistics import improvement, iqm, iqm_interval
+from turnax.experiments.evaluation.intervals import paired_gain
+
+Draw = Callable[[np.random.Generator, tuple[int, ...]], Host]
+
+SIZES = 2, 3, 5, 10, 20
+_TASKS = 256
+# The true success of a run. What it reports is measured on `_TASKS` tasks.
+RUNS: dict[str, Draw] = {
+    "60% ± 10": lambda rng, shape: rng.normal(0.6, 0.1, shape).clip(0, 1),
+    "skewed towards 100%": lambda rng, shape: rng.beta(8, 1, shape),
+    "100%, 93% or 74%": lambda rng, shape: rng.choice([1, 0.93, 0.74], shape, p=[0.6, 0.25, 0.15]),
+    "95%, and 15% of runs collapse": lambda rng, shape: 0.95 * (rng.random(shape) > 0.15),
+    "95%, and 35% of runs collapse": lambda rng, shape: 0.95 * (rng.random(shape) > 0.35),
+}
+# The chances that a task is lost, and that it is won.
+CHANGES = {"nearly all tasks are won": (0.0, 0.9), "few change": (0.01, 0.04), "many": (0.2, 0.3)}
+
+
+def iqm_coverage(draw: Draw, seeds: int, trials: int) -> float:
+    rng = np.random.default_rng(0)
+    truth = iqm(_reported(draw, rng, (400_000,)))
+    _, low, high = iqm_interval(_reported(draw, rng, (seeds, trials)), are_shares=True)
+    return float(np.mean((low <= truth) & (truth <= high)))
+
+
+def improvement_coverage(draw: Draw, seeds: int, trials: int) -> float:
+    """Against runs of 60% ± 10."""
+    rng, other = np.random.default_rng(0), RUNS["60% ± 10"]
+    gaps = _reported(draw, rng, (400_000,)) - _reported(other, rng, (400_000,))
+    truth = np.mean(np.sign(gaps) + 1) / 2
+    ours, theirs = (_reported(own, rng, (trials, seeds)) for own in (draw, other))
+    return float(np.mean([x.low <= truth <= x.high for x in map(improvement, ours, theirs)]))
+
+
+def gain_coverage(chances: tuple[float, float], tasks: int, trials: int) -> float:
+    lost, won = chances
+    rng = np.random.default_rng(0)
+    changes = rng.choice([-1, 0, 1], (trials, tasks), p=[lost, 1 - lost - won, won])
+    gains = (paired_gain(1.0 * (own < 0), 1.0 * (own > 0)) for own in changes)
+    return float(np.mean([(low or 0) <= won - lost <= (high or 0) for _, low, high in gains]))
+
+
+def _reported(draw: Draw, rng: np.random.Generator, shape: tuple[int, ...]) -> Host:
+    return np.asarray(rng.binomial(_TASKS, draw(rng, shape)) / _TASKS)
+
+
+def _print(title: str, sizes: Iterable[int], rows: dict[str, list[float]]) -> None:
+    head = [title, *map(str, sizes)]
+    print("|", " | ".join(head), "|\n" + "|---" * len(head) + "|")
+    for name, shares in rows.items():
+        print("|", " | ".join([name, *(f"{share:.0%}" for share in shares)]), "|")
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=4000)
+    trials = parser.parse_args().trials
+    for title, coverage in [("IQM", iqm_coverage), ("Improvement", improvement_coverage)]:
+        rows = {name: [coverage(draw, n, trials) for n in SIZES] for name, draw in RUNS.items()}
+        _print(f"{title}, by seeds", SIZES, rows)
+    tasks = 2, 5, 16, 64, 256
+    rows = {name: [gain_coverage(x, n, trials) for n in tasks] for name, x in CHANGES.items()}
+    _print("Gain, by tasks", tasks, rows)
+
+
+if __name__ == "__main__":
+    main()

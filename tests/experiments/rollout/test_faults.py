@@ -1,0 +1,146 @@
+"""Environments that misbehave: what is scored, what is left out, and what stops the run."""
+
+import contextlib
+import json
+import threading
+
+import numpy as np
+import pytest
+
+from support.runs import TOY, TOYS, agent_and_weights, toy_config
+from turnax.algos.trajectory import End
+from turnax.experiments import UserError, compare, evaluate, train, write_report
+from turnax.experiments.models.chat import Chat
+from turnax.experiments.plugins import load_plugin
+from turnax.experiments.rollout.request import Request
+from turnax.scripts.cli import main
+
+REQUEST = Request("train", np.arange(4), 8, 1.0, (0,))
+ODD_ARE_LOST = np.repeat([True, False, True, False], 8).tolist()
+
+
+def play(factory, *overrides, request=REQUEST):
+    agent, variables = agent_and_weights(toy_config(factory, *overrides))
+    with contextlib.closing(agent.rollouts) as rollouts:
+        return rollouts(variables, request)
+
+
+def command(factory, out, *overrides):
+    return ["train", "game", f"env={TOYS}:{factory}", "sft.steps=0", *TOY, *overrides, "--out", out]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["env.fault=long_prompt"], "rollout.max_tokens (64)"),
+        (["env.fault=reward", "env.value=null"], "the reward is None"),
+        (["env.fault=reward", "env.value=1e39"], "the reward is 1e+39"),
+        (["env.fault=exit"], "sys.exit(0)"),
+    ],
+)
+def test_what_is_not_the_agents_fault_is_left_out_and_named(caplog, overrides, cause):
+    episodes = play("Odd", *overrides)
+    assert episodes.valid.tolist() == episodes.success.tolist() == ODD_ARE_LOST
+    assert "50% of episodes lost to" in caplog.text
+    assert cause in caplog.text
+
+
+def test_a_batch_of_only_long_prompts_does_not_stop_training():
+    only_odd = Request("train", np.array([1, 3, 5, 7]), 8, 1.0, (0,))
+    assert not play("Odd", "env.fault=long_prompt", request=only_odd).valid.any()
+
+
+@pytest.mark.parametrize(
+    ("fault", "value", "message"),
+    [
+        ("success", "nan", r"info\['success'\] must be True or False, not nan"),
+        ("success", "'False'", "not 'False'"),
+        ("success", "0.5", "not 0.5"),
+        ("success", "null", "it is None"),
+        ("terminated", "'False'", "terminated must be True or False, not 'False'"),
+        ("reward", "high", "a reward must be a number, not 'high'"),
+    ],
+)
+def test_a_value_that_is_no_verdict_is_named(fault, value, message):
+    with pytest.raises(UserError, match=message):
+        play("Odd", f"env.fault={fault}", f"env.value={value}")
+
+
+@pytest.mark.parametrize(
+    ("fault", "threads"), [("hang", True), ("hang_in_reset", True), ("hang", False)]
+)
+def test_a_call_that_hangs_is_named_and_loses_only_its_episode(monkeypatch, caplog, fault, threads):
+    monkeypatch.setattr("turnax.experiments.rollout.guard.SLOW_SECONDS", 0.2)
+    monkeypatch.setattr(load_plugin(f"{TOYS}:Odd"), "release", release := threading.Event())
+    overrides = f"env.fault={fault}", f"rollout.threads={threads}", "rollout.step_timeout=1"
+    agent, variables = agent_and_weights(toy_config("Odd", *overrides))
+    with contextlib.closing(agent.rollouts) as rollouts:
+        # In the second batch, the even task gets the instance that hung in the first.
+        found = [
+            rollouts(variables, Request("train", np.array(tasks), 1, 1.0, (0,))).success.tolist()
+            for tasks in ([0, 1], [1, 0])
+        ]
+    release.set()
+    assert found == [[True, False], [False, True]]
+    assert "train task 1 has taken 0.2 s so far" in caplog.text
+    assert "did not return within rollout.step_timeout, 1 s" in caplog.text
+
+
+@pytest.mark.parametrize("factory", ["Exiting", "exiting_factory"])
+def test_an_exit_in_an_environment_is_an_error(tmp_path, capsys, factory):
+    assert main(command(factory, str(tmp_path))) == 2
+    assert "sys.exit(0)" in capsys.readouterr().err
+
+
+def test_a_huge_observation_is_neither_tokenised_nor_kept(monkeypatch):
+    agent, variables = agent_and_weights(toy_config("Ascii"))
+    sizes, encode = [], Chat._encode
+    monkeypatch.setattr(Chat, "_encode", lambda *x: sizes.append(len(x[1])) or encode(*x))
+    step = load_plugin(f"{TOYS}:Ascii").step
+    flood = lambda *x: ("word " * 2_000_000, *step(*x)[1:])  # noqa: E731
+    monkeypatch.setattr(load_plugin(f"{TOYS}:Ascii"), "step", flood)
+    episodes = agent.rollouts.episodes(variables, REQUEST, REQUEST.starts())
+    assert {episode.end for episode in episodes} == {End.TOKEN_LIMIT}
+    assert max(*sizes, *(len(episode.texts[-1]) for episode in episodes)) < 10_000
+
+
+def test_gymnasiums_time_limit_is_the_turn_limit():
+    agent, _ = agent_and_weights(toy_config("limited"))
+    assert agent.limits.max_turns == 24
+
+
+def test_truncated_turns_are_counted_and_named_once(tmp_path, caplog, quick_run):
+    rows = train(toy_config("Ascii"), tmp_path, progress=False)
+    assert 0.9 < rows[-1]["rollout/truncated_turns"] <= 1  # a new policy seldom ends a turn
+    assert caplog.text.count("raise rollout.turn_tokens") == 1
+    assert "raise rollout.turn_tokens" in write_report(tmp_path).read_text()
+    last = json.loads((quick_run / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["eval/truncated_turns"] == 0  # compiled, and after SFT
+
+
+def test_lost_episodes_stand_beside_every_success_figure(tmp_path, capsys):
+    run, beside = tmp_path / "run", "(4 of 8 episodes lost)"
+    assert main(command("Odd", str(run), "env.fault=exit", "rl.tasks=8", "eval.pass_k=0")) == 0
+    assert f"100.0% [51.0%, 100.0%] on 4 tasks {beside}" in capsys.readouterr().out
+    assert beside in write_report(run).read_text().partition('id="headline"')[2][:200]
+    (compared,) = compare(run, tmp_path / "plots")
+    assert compared["summary"][0]["lost_episodes"] == 4
+
+    assert main(["eval", str(run), "checklist.areas=[]", "gate.success.min=0.5", "--json"]) == 1
+    printed = capsys.readouterr().out
+    result = json.loads(printed, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+    assert (result["lost_episodes"], result["episodes"], result["metrics/huge"]) == (4, 8, None)
+    assert result["checklist"]["success"]["pass@1"]["lost_episodes"] == 32
+
+
+def test_an_environment_that_ignores_the_split_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"options\['split'\]"):
+        train(toy_config("Splitless"), tmp_path / "run", progress=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_equal_prompts_are_reported_as_fresh_seeds(tmp_path):
+    train(toy_config("Splitless", "env.prompt=''", "steps=0"), tmp_path, progress=False)
+    assert evaluate(tmp_path, ["checklist.areas=[]"])["evaluated_on"] == "fresh seeds"
+    page = write_report(tmp_path).read_text()
+    assert ("8 fresh seeds" in page, "held-out" in page.lower()) == (True, False)
