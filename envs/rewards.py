@@ -47,12 +47,6 @@ class Reward:
     def __call__(self, events: Events) -> Score:
         result = self.function(events)
         value, metrics = result if isinstance(result, tuple) else (result, {})
-        if not isinstance(value, jax.Array) and value < self.minimum - 1e-9:
-            warnings.warn(
-                f"a reward is below its declared minimum of {self.minimum}, so failing a gate or "
-                "running out of tokens can pay more than trying. Use Reward(f, minimum=...).",
-                stacklevel=2,
-            )
         return Score(1.0 * value, dict(metrics))
 
 
@@ -139,7 +133,8 @@ def gated(quality: RewardLike, gates: Mapping[str, Gate] = GATES) -> Reward:
     """`quality` if every gate passes, and otherwise its minimum.
 
     The metric `failed_gate/NAME` is 1 for the first gate that fails. Outside `jax.jit`, nothing
-    after that gate is evaluated.
+    after that gate is evaluated. A quality below its minimum is raised to it, or failing a gate
+    would pay more than passing.
     """
     inner = as_reward(quality)
 
@@ -152,8 +147,15 @@ def gated(quality: RewardLike, gates: Mapping[str, Gate] = GATES) -> Reward:
                 return Score(inner.minimum, metrics)
         value, more = inner(events)
         if isinstance(passing, jax.Array):
-            value = jnp.where(passing, value, inner.minimum)
+            value = jnp.where(passing, jnp.maximum(value, inner.minimum), inner.minimum)
             more = {name: jnp.where(passing, metric, jnp.nan) for name, metric in more.items()}
+        elif value < inner.minimum - 1e-9:
+            warnings.warn(
+                f"a reward behind gates is raised to its declared minimum of {inner.minimum}. "
+                "To have it go lower, use Reward(f, minimum=...).",
+                stacklevel=2,
+            )
+            value = inner.minimum
         return Score(value, more | metrics)
 
     return Reward(score, inner.minimum)

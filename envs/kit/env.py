@@ -141,6 +141,20 @@ class ToolEnv(BaseEnv):
         info = {"success": bool(events.all_right), "metrics": metrics}
         return observation, paid, terminated, truncated, info
 
+    def cut_off_penalty(self) -> float:
+        """For an episode that the trainer ends, which has been paid the reward's minimum.
+
+        A plain function's minimum is taken to be 0. If the episode so far scores less than that, it
+        is charged the rest, or running out of tokens would pay more than going on.
+        """
+        session = self._current()
+        attempt = Attempt(self._task, tuple(session.calls), None, self._said, session.world)
+        with contextlib.closing(attempt):
+            right = list(self._parts(attempt).values())
+            events = events_of(attempt, right, self._scripts, self.claims, self._forbidden)
+            value = self._reward(events._replace(training_step=self.training_step)).value
+        return max(self._reward.minimum - float(value), 0.0)
+
     def get_task(self, split: str, index: int) -> dict[str, Any]:
         """As JSON, without the fields that it leaves empty."""
         fields = plain(task := self.tasks[split][index])

@@ -11,6 +11,7 @@ from turnax.algos.trajectory import LARGEST_REWARD, End
 from turnax.experiments.data.conversations import Conversation
 from turnax.experiments.errors import UserError
 from turnax.experiments.redaction import redacted
+from turnax.experiments.rollout.environments import TextEnv, attribute
 from turnax.experiments.rollout.guard import EnvError, GuardedEnv
 from turnax.experiments.rollout.played import PROMPT_TOO_LONG
 from turnax.experiments.rollout.request import Start
@@ -74,8 +75,10 @@ class TextEpisode:
         self.seconds = time.perf_counter() - self._began
         if step.terminated:
             self.end = End.FINISHED
-        elif step.truncated or len(self.rewards) == self._max_turns:
+        elif step.truncated:
             self.end = End.TURN_LIMIT
+        elif len(self.rewards) == self._max_turns:
+            self._cut_off(End.TURN_LIMIT)
         return None
 
     def run_out_of_tokens(self, limit: str) -> None:
@@ -83,10 +86,26 @@ class TextEpisode:
         if not self.rewards:
             self.lose(PROMPT_TOO_LONG + limit)
         elif self.end is None:
-            self.end = End.TOKEN_LIMIT
+            self._cut_off(End.TOKEN_LIMIT)
 
     def lose(self, why: str) -> None:
         self.end, self.error, self.success = End.ENV_ERROR, why, False
+
+    def _cut_off(self, end: End) -> None:
+        """Ends an episode that its environment takes to be under way."""
+
+        def penalty(env: TextEnv) -> float:
+            return float((attribute(env, "cut_off_penalty") or float)())
+
+        try:
+            charged = self.env.call(f"cut_off_penalty() of {self._task}", penalty)
+        except EnvError as error:
+            return self.lose(str(error))
+        if not abs(charged) < LARGEST_REWARD:
+            return self.lose(f"ValueError: the penalty is {charged}")
+        self.rewards[-1] -= charged
+        self.end = end
+        return None
 
     @property
     def _task(self) -> str:

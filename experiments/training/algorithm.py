@@ -12,6 +12,7 @@ import numpy as np
 from turnax.algos.objectives import PolicyGradient, Preference
 from turnax.algos.trajectory import Host, Trajectory
 from turnax.experiments.config.algorithms import Part, find_part, part_options
+from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import AlgoConfig, RLConfig
 from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe
 from turnax.experiments.plugins import is_plugin, parameters
@@ -24,7 +25,7 @@ class OnlineAlgorithm:
     def __init__(self, config: AlgoConfig, rl: RLConfig, limits: Limits) -> None:
         group_size = rl.group_size
         self._config, self._group_size = config, group_size
-        options = dict(config.options)
+        options = with_secrets(config.options, "algo")
         if config.reduction == "seq-mean-token-sum-norm" and options["norm_length"] is None:
             options["norm_length"] = float(
                 min(limits.max_turns * limits.turn_tokens, limits.max_tokens)
@@ -79,7 +80,7 @@ class OnlineAlgorithm:
 
 
 def preference_objective(config: AlgoConfig) -> Preference:
-    loss = bind(find_part("preference", "loss", config.loss), config.options)
+    loss = bind(find_part("preference", "loss", config.loss), with_secrets(config.options, "algo"))
     with _trying("loss", config.loss, "one loss for each pair"):
         turn = np.zeros(_SAMPLE.shape, np.int32)
         _require(jax.eval_shape(loss, _SAMPLE, _SAMPLE, turn, turn).shape == _SAMPLE.shape[:1])

@@ -65,6 +65,8 @@ def test_the_blend_pays_for_chatter_and_gates_do_not():
     assert [rewards.gated(rewards.exact_match)(e).value for e in (RIGHT, chatty)] == [1, 0]
 
 
-def test_a_value_below_the_declared_minimum_is_paid_with_a_warning():
-    with pytest.warns(UserWarning, match="below its declared minimum"):
-        assert rewards.gated(lambda e: -0.5)(RIGHT).value == -0.5
+def test_failing_a_gate_never_pays_more_than_passing():
+    with pytest.warns(UserWarning, match="raised to its declared minimum"):
+        assert rewards.gated(lambda e: -0.5)(RIGHT).value == 0
+    declared = rewards.gated(rewards.Reward(lambda e: -0.5, minimum=-1))
+    assert [declared(e).value for e in (RIGHT, RIGHT._replace(chatter=1))] == [-0.5, -1]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gymnasium
 
-from turnax.envs import AnyText
+from turnax.envs import AnyText, Task, ToolEnv
 
 
 class Ascii(gymnasium.Env):
@@ -286,3 +286,9 @@ class Fading(Ascii):
 
     def step(self, action):
         return *super().step(action)[:4], {"success": self.training_step in (1, 2)}
+
+
+def costly():
+    """Each turn costs 1, and its reward declares no minimum."""
+    tasks = [Task(f"task {i}", {"a": i}) for i in range(5)]
+    return ToolEnv([], tasks, reward=lambda events: -events.turns)

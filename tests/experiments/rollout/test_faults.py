@@ -144,3 +144,10 @@ def test_equal_prompts_are_reported_as_fresh_seeds(tmp_path):
     assert evaluate(tmp_path, ["checklist.areas=[]"])["evaluated_on"] == "fresh seeds"
     page = write_report(tmp_path).read_text()
     assert ("8 fresh seeds" in page, "held-out" in page.lower()) == (True, False)
+
+
+@pytest.mark.parametrize("turns", [1, 16])
+def test_being_cut_off_dodges_no_penalty(turns):
+    episodes = play("costly", f"rollout.max_turns={turns}")
+    assert set(episodes.end) == {End.TURN_LIMIT if turns == 1 else End.TOKEN_LIMIT}
+    np.testing.assert_array_equal(episodes.returns, -episodes.num_turns)
