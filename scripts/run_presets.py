@@ -13,7 +13,8 @@ def table_row(preset: str, seed: int, rows: list[Row]) -> list[str]:
     before, *_, after = (row for row in rows if "eval/success" in row)
 
     def change(name: str, form: str) -> str:
-        return " → ".join(format(row[f"eval/{name}"], form) for row in (before, after))
+        values = (row.get(f"eval/{name}") for row in (before, after))
+        return " → ".join(format(value, form) for value in values if value is not None)
 
     gain, low, high = (100 * after[f"eval/gain{end}"] for end in ("", "_low", "_high"))
     return [

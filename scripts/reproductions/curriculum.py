@@ -11,7 +11,7 @@ from turnax.scripts.reproductions.variants import named
 
 ARMS = {
     "no filter": {"curriculum": "off"},
-    "running estimate": {"curriculum": "estimate"},
+    "running estimate": {"curriculum.mode": "estimate", "curriculum.mastered_weight": 0.0},
     "whole-pool probe": {"curriculum": "probe"},
 }
 

@@ -37,7 +37,7 @@ EVOLVING = {"evolution.proposals": PROPOSALS, "steps": STEPS}
 ADAPTIVE = {"rl.kl_anchor": "phase", "replay.episodes": 32}
 VERIFIED: dict[str, Any] = {
     "GRPO": {"curriculum": "off"},
-    "75% rule": {},
+    "75% rule": {"curriculum.mastered_weight": 0.0},
     "less the judge": EVOLVING | ADAPTIVE,
 }
 JUDGED: dict[str, Any] = {
