@@ -71,7 +71,7 @@ def test_a_held_out_task_under_another_id_or_label_is_still_held_out():
         assert catalogue.key(task | change) in catalogue.held_out
         assert catalogue.key(task | {"question": "4 + 2?"}) not in catalogue.held_out
     with pytest.raises(UserError, match="'prompt', which is no field"):
-        Catalogue(harness, ["prompt"])
+        Catalogue(harness, ["prompt"], 60)
 
 
 def test_mastered_tasks_give_way_first_and_none_in_the_band_does():
