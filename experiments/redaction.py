@@ -9,10 +9,14 @@ from typing import Any
 HIDDEN = "<secret>"
 SHORTEST_KEY = 12  # characters. Anything shorter is a placeholder, and may be an ordinary word
 
-_SECRET_NAME = re.compile(
-    r"(^|_)(secrets?|passw(or)?d|pwd|passphrase|credentials?|auth(orization)?|cookie|bearer"
-    r"|(api|access)?(key|token)|api_keys)$"
+# Whatever stands under one of these is a secret, a number too.
+_CREDENTIAL_NAME = re.compile(
+    r"(passw(or)?ds?|(^|_)(pwd|passphrase|credentials?|authorization|bearer)"
+    r"|(api|access|secret|private)_?(keys?|token))(_?\d+)?$"
 )
+# Under one of these words alone, a plain word is an ordinary option, as in `key: name`.
+_SECRET_NAME = re.compile(r"(^|_)(secrets?|pass|auth|cookie|key|token)(_?\d+)?$")
+_PLAIN_WORD = re.compile(r"[a-z_]{1,11}")
 # Keys of tables and tokens of text.
 _HARMLESS_NAME = re.compile(
     r"(^|_)(eos|bos|pad|unk|sep|mask|stop|start|end|answer|label|prompt|question|input|output"
@@ -20,8 +24,11 @@ _HARMLESS_NAME = re.compile(
 )
 _SECRET_TEXT = re.compile(
     r"""
-      ://[^/@:\s]*:(?P<password>[^$/\s][^/\s]*)@
-    | (?i:key|token|secret|password|signature|sig)=(?P<parameter>[^$&\s][^&;\s]{7,})
+      ://[^/@:\s]*:(?P<password>(?!\d+/)[^$/\s]\S*)@
+    | ://(?P<login>[\w-]{16,})@
+    | (?i:key|token|secret|signature|sig)=(?P<parameter>[^$&\s][^&;\s]{7,})
+    | (?i:passw(?:or)?d|\bpwd|\bpass)=(?P<assigned>[^$&;\s][^&;\s]*)
+    | (?i:api_?key|token|secret|passw(?:or)?d)"\s*:\s*"(?P<in_json>[^"$][^"]{7,})"
     | (?i:bearer)\ (?P<bearer>[\w.~+/=-]{8,})
     | (?<![\w/.-])(?P<key>(?:sk-|hf_|gh[pos]_|github_pat_|xox[bp]-|AKIA|AIza)[\w-]{16,})(?![\w/.-])
     """,
@@ -46,7 +53,7 @@ def masked(value: Any, *, by_variable: bool = False) -> Any:
 
     def mask(text: str, is_secret: bool) -> str:
         if not is_secret:
-            return _SECRET_TEXT.sub(lambda m: m[0].replace(m[str(m.lastgroup)], HIDDEN), text)
+            return _SECRET_TEXT.sub(_hide_match, text)
         if by_variable and _VARIABLE.fullmatch(text):
             return text
         holders = [name for name, x in os.environ.items() if x == text and name.isidentifier()]
@@ -79,22 +86,33 @@ def secrets_in(value: Any) -> list[str]:
     return found
 
 
-def _map_texts(change: Callable[[str, bool], str], value: Any, is_secret: bool = False) -> Any:
-    """`change` is told whether the text stands under a secret's name, or after such a flag."""
+def _hide_match(match: re.Match[str]) -> str:
+    start, end = match.span(str(match.lastgroup))
+    return match.string[match.start() : start] + HIDDEN + match.string[end : match.end()]
+
+
+def _map_texts(change: Callable[[str, bool], str], value: Any, names: tuple[str, ...] = ()) -> Any:
+    """`change` is told whether the text is a secret, by the keys above it or the flag before it."""
     if isinstance(value, dict):
-        return {
-            name: _map_texts(change, item, is_secret or _is_secret_name(name))
-            for name, item in value.items()
-        }
+        return {name: _map_texts(change, x, (*names, str(name))) for name, x in value.items()}
     if isinstance(value, list | tuple):
-        flags = (re.fullmatch(r"--[\w-]+", str(before)) for before in ["", *value])
         return [
-            _map_texts(change, item, is_secret or bool(flag and _is_secret_name(flag[0])))
-            for flag, item in zip(flags, value, strict=False)
+            _map_texts(change, item, (*names, _flag_name(str(before), str(item))))
+            for before, item in zip(["", *value], value, strict=False)
         ]
-    return change(value, is_secret) if isinstance(value, str) and value else value
+    words = [re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower() for name in names]
+    is_credential = any(map(_CREDENTIAL_NAME.search, words))
+    if type(value) is int and is_credential:
+        changed = change(str(value), True)
+        return value if changed == str(value) else changed
+    if not (isinstance(value, str) and value):
+        return value
+    named = [x for x in words if _SECRET_NAME.search(x) and not _HARMLESS_NAME.search(x)]
+    is_option = _PLAIN_WORD.fullmatch(value) and all("_" not in x for x in named)
+    return change(value, is_credential or bool(named and not is_option))
 
 
-def _is_secret_name(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
+def _flag_name(before: str, word: str) -> str:
+    if before in ("-u", "--user") and ":" in word:  # as curl takes a login
+        return "password"
+    return before if re.fullmatch(r"--[\w-]+", before) else ""

@@ -8,12 +8,25 @@ import logging
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from turnax.scripts import commands, reproductions
+
+_SECONDS_TO_EXIT = 10.0
+
+
+def run() -> None:
+    """The command. Python would wait at exit for a thread that hangs in a tool or a tracker."""
+    status = main()
+    sys.stdout.flush()
+    last_resort = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
+    last_resort.daemon = True
+    last_resort.start()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -226,4 +239,4 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

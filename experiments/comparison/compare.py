@@ -38,7 +38,7 @@ def compare(
     runs, unfinished = find_runs([folders] if isinstance(folders, str | Path) else folders)
     notes = [f"Left out as unfinished: {listed(unfinished)}."] if unfinished else []
     if not runs:
-        raise UserError(f"no run has finished: {listed(unfinished)}")
+        raise UserError(f"no run has finished: {listed(unfinished)}. Resume each with its command.")
     if silent := [run for run in runs if not run.curve(metric)]:
         if len(silent) == len(runs):
             known = {name for row in runs[0].rows for name in row if "/" in name}

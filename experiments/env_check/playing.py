@@ -14,8 +14,8 @@ from turnax.experiments import seeding
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.errors import USER_CODE_ERRORS, describe
 from turnax.experiments.rollout.environments import TaskEnv, TextEnv, attribute
-from turnax.experiments.rollout.guard import time_limit
 from turnax.experiments.rollout.text_episode import checked_step
+from turnax.experiments.rollout.time_limits import time_limit
 
 _ERROR = re.compile(r'error\b|\{"error": "', re.IGNORECASE)
 _PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}

@@ -7,6 +7,8 @@ never scored 0.
 
 import contextlib
 import functools
+import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,6 +23,10 @@ from turnax.experiments.rollout.environments import TaskEnv
 from turnax.experiments.rollout.request import Request
 from turnax.experiments.rollout.text_episode import TextEpisode
 
+_CHARACTERS_PER_TOKEN = 4  # in English, roughly
+
+_log = logging.getLogger(__name__)
+
 
 class Endpoint(Candidate):
     def __init__(self, client: Client, rollout: RolloutConfig) -> None:
@@ -28,6 +34,14 @@ class Endpoint(Candidate):
 
     def play(self, env: TaskEnv, request: Request, rollout: RolloutConfig) -> Sequence[TextEpisode]:
         limits = text_limits(env, rollout)
+        limit = f"rollout.max_tokens ({limits.max_tokens})"
+
+        @functools.cache
+        def warn_of_no_usage() -> None:
+            message = (
+                "warning: the endpoint reports no usage, so %s is counted in characters, %d each"
+            )
+            _log.warning(message, limit, _CHARACTERS_PER_TOKEN)
 
         @functools.cache
         def prefix() -> float:
@@ -43,12 +57,14 @@ class Endpoint(Candidate):
                 # Only a reply tells how long its context was. So one that had too much room is
                 # dropped, and asked for again with the room that a local model would have had.
                 reply = ask(limits.turn_tokens)
-                if reply.input_tokens + reply.output_tokens > limits.max_tokens:
+                if math.isnan(reply.input_tokens):
+                    warn_of_no_usage()
+                    if sum(map(len, episode.texts)) >= _CHARACTERS_PER_TOKEN * limits.max_tokens:
+                        return episode.run_out_of_tokens(limit)
+                elif reply.input_tokens + reply.output_tokens > limits.max_tokens:
                     room = int(limits.max_tokens + prefix() - reply.input_tokens)
                     if room < 1:
-                        return episode.run_out_of_tokens(
-                            f"rollout.max_tokens ({limits.max_tokens})"
-                        )
+                        return episode.run_out_of_tokens(limit)
                     reply = ask(room) if room < reply.output_tokens else reply
             except TooLongError:
                 return episode.run_out_of_tokens("the endpoint's context, or rollout.max_tokens")

@@ -39,7 +39,7 @@ def evaluate(
     """
     subject = Subject(run, config, overrides)
     settings, setting = subject.config, subject.setting
-    areas = {*settings.checklist.areas, *gated_areas(settings)}
+    areas = {*settings.checklist.areas, *gated_areas(settings), *(["success"] if against else [])}
     if record:
         check_new_file(Path(record))
     if settings.checklist.general_data and "regression" in areas:
@@ -102,8 +102,8 @@ def evaluate(
 def _changed_files(subject: Subject) -> list[str]:
     """Those of the environment or the harness that are not what the run trained with."""
     stored = subject.run.info().get("sources", {}) if subject.run else {}
-    names = changed(stored, find_sources(subject.config))
-    return [name for name in names if name.startswith(("env.", "harness."))]
+    names = changed(stored, sources := find_sources(subject.config))
+    return [sources[name].path.name for name in names if name.startswith(("env.", "harness."))]
 
 
 def _shareable(changes: dict[str, Any]) -> dict[str, Any]:

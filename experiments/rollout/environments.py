@@ -7,7 +7,7 @@ import inspect
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,14 @@ from turnax.envs.gym_view import GymView
 from turnax.envs.registry import BUILT_IN, declare
 from turnax.experiments import seeding
 from turnax.experiments.config.loading import with_secrets
-from turnax.experiments.config.schema import EnvConfig
+from turnax.experiments.config.schema import EnvConfig, RolloutConfig
 from turnax.experiments.config.validation import checked
 from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe, suggestion
 from turnax.experiments.models.chat import Message
 from turnax.experiments.plugins import is_plugin, load_plugin, parameters
 from turnax.experiments.redaction import redacted, secrets_in
 from turnax.experiments.rollout.symbols import symbol_view
+from turnax.experiments.rollout.time_limits import time_limit
 from turnax.experiments.rollout.token_env import TokenEnv
 from turnax.experiments.sop_bench.env import SopBench, SopBenchOptions
 
@@ -89,7 +90,7 @@ class TaskEnv:
         return result[0]
 
 
-def open_environment(config: EnvConfig) -> TaskEnv:
+def open_environment(config: EnvConfig, timeout: float = RolloutConfig.step_timeout) -> TaskEnv:
     config = dataclasses.replace(config, options=with_secrets(config.options, "env"))
     name, factory, secrets = config.name, _factory(config), secrets_in(config.options)
 
@@ -105,7 +106,7 @@ def open_environment(config: EnvConfig) -> TaskEnv:
             raise UserError(f"{name} must give a gymnasium.Env, not a {type(env).__name__}")
         return env
 
-    with contextlib.closing(make_one()) as env:
+    with _instance(name, make_one, timeout) as env:
 
         def read(key: str, kind: Any) -> Any:
             value = attribute(env, key)
@@ -131,6 +132,21 @@ def open_environment(config: EnvConfig) -> TaskEnv:
             no_training=read("no_training", str),
             secrets=secrets,
         )
+
+
+@contextlib.contextmanager
+def _instance(name: str, make: Callable[[], TextEnv], timeout: float) -> Iterator[TextEnv]:
+    try:
+        with time_limit(name, "creating it", timeout):
+            env = make()
+    except TimeoutError as error:
+        raise UserError(f"cannot create the environment {name}: {error}") from None
+    try:
+        yield env
+    finally:
+        # A failure here is reported when the rollouts close their own instances.
+        with contextlib.suppress(*USER_CODE_ERRORS), time_limit(name, "close()", timeout):
+            env.close()
 
 
 def attribute(env: TextEnv, name: str) -> Any:

@@ -1,31 +1,24 @@
 """Calls into a user's environment, which may raise, exit or never return."""
 
-import contextlib
+import asyncio
 import logging
 import queue
-import signal
 import threading
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe
 from turnax.experiments.rollout.environments import TaskEnv, TextEnv
+from turnax.experiments.rollout.time_limits import outlasts, time_limit, timed_out
 
 T = TypeVar("T")
-SLOW_SECONDS = 30.0  # after which a call is named
 
 _log = logging.getLogger(__name__)
-_last_named = -SLOW_SECONDS
 
 
 class EnvError(Exception):
     """The environment failed, which loses its episode. The message says how."""
-
-
-class _Interrupt(BaseException):
-    """Not an `Exception`, which the environment might catch."""
 
 
 class Worker:
@@ -96,15 +89,15 @@ class GuardedEnv:
                 with time_limit(self.source.name, what, self._timeout):
                     return function()
             result = self._worker.submit(function)
-            if _outlasts(result, self.source.name, what, self._timeout):
+            if outlasts(result, self.source.name, what, self._timeout):
                 if self.env is not None:
                     self._worker.submit(self.env.close)  # should it ever return
                 self._give_up()
-                raise _timed_out(what, self._timeout)
+                raise timed_out(what, self._timeout)
             return result.result()
         except UserError:
             raise
-        except USER_CODE_ERRORS as error:
+        except (*USER_CODE_ERRORS, asyncio.CancelledError) as error:
             _log.debug("%s failed in %s", self.source.name, what, exc_info=error)
             raise EnvError(describe(error, self.source.secrets)) from error
 
@@ -112,51 +105,3 @@ class GuardedEnv:
         if self._worker is not None:
             self._worker.stop()
         self._worker = self.env = None
-
-
-@contextlib.contextmanager
-def time_limit(name: str, what: str, seconds: float) -> Iterator[None]:
-    """Raises `TimeoutError` in a block that takes longer, if this is the main thread.
-
-    It sends SIGURG, which nothing else here uses and which is ignored if it comes late. An
-    environment that needs the main thread often needs it for SIGALRM.
-    """
-    finished, main = Future[None](), threading.main_thread()
-    can_interrupt = threading.current_thread() is main and hasattr(signal, "SIGURG")
-
-    def watch() -> None:
-        if _outlasts(finished, name, what, seconds) and can_interrupt:
-            signal.pthread_kill(main.ident or 0, signal.SIGURG)
-
-    def interrupt(*_: object) -> None:
-        if not finished.done():
-            raise _Interrupt
-
-    before = signal.signal(signal.SIGURG, interrupt) if can_interrupt else None
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        try:
-            yield
-        finally:
-            finished.set_result(None)
-    except _Interrupt:
-        raise _timed_out(what, seconds) from None
-    finally:
-        if before is not None:
-            signal.signal(signal.SIGURG, before)
-
-
-def _outlasts(result: Future[Any], name: str, what: str, seconds: float) -> bool:
-    """Waits for a call, and names it if it is slow. Of many slow calls at once, it names one."""
-    global _last_named
-    if wait([result], min(SLOW_SECONDS, seconds)).done:
-        return False
-    if seconds > SLOW_SECONDS and time.monotonic() - _last_named >= SLOW_SECONDS:
-        _last_named = time.monotonic()
-        message = "%s: %s has taken %g s so far. turnax waits for rollout.step_timeout, %g s."
-        _log.warning(message, name, what, SLOW_SECONDS, seconds)
-    return not wait([result], max(seconds - SLOW_SECONDS, 0)).done
-
-
-def _timed_out(what: str, seconds: float) -> TimeoutError:
-    return TimeoutError(f"{what} did not return within rollout.step_timeout, {seconds:g} s")

@@ -151,6 +151,8 @@ class RecordedRollouts:
             await asyncio.wait(either, timeout=config.timeout, return_when=asyncio.FIRST_COMPLETED)
             if recording.end is not None:
                 await asyncio.wait([running], timeout=min(config.timeout, _SECONDS_TO_EXIT))
+            elif recording.bad_verdict:
+                raise UserError(f"the harness reported {recording.bad_verdict}")
             elif recording.limit is not None and config.limit_reward is not None:
                 await self._episodes.report(
                     recording.reward_id, Report(config.limit_reward, {}, False)

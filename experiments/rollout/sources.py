@@ -36,7 +36,8 @@ def open_setting(config: Config) -> Setting | None:
         return open_harness(config.harness)
     if config.env is None:
         return None
-    return with_checked_split(open_environment(config.env), config.rollout.step_timeout)
+    timeout = config.rollout.step_timeout
+    return with_checked_split(open_environment(config.env, timeout), timeout)
 
 
 def evaluated_on(config: Config, setting: Setting) -> str:

@@ -1,7 +1,9 @@
 """Makes sure that what is reported as held out differs from what is trained on."""
 
 import dataclasses
+import itertools
 import logging
+import re
 from collections.abc import Callable, Hashable
 
 import numpy as np
@@ -20,6 +22,7 @@ from turnax.experiments.rollout.environments import (
 from turnax.experiments.rollout.guard import EnvError, GuardedEnv
 
 _COMPARED = 16  # prompts of each split
+_STAMP = re.compile(r"((?<![\w:.-])(?=[\w:.-]*\d)[\w:.-]{8,})")
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +61,16 @@ def _by_prompts(env: GuardedEnv) -> str:
     source, seen = env.source, set[int]()
 
     def prompt(split: str, task: int) -> int:
-        return hash(env.call("reset()", lambda own: source.reset(own, split, task, seed=0)))
+        """Without an id or a time of day, which would make every prompt a new one."""
+        first, second = (
+            env.call("reset()", lambda own: source.reset(own, split, task, seed=0))
+            for _ in range(2)
+        )
+        pairs = itertools.zip_longest(
+            *map(_STAMP.split, (first, second)) if first != second else ()
+        )
+        stable = (a for i, (a, b) in enumerate(pairs) if a == b or i % 2 == 0)
+        return hash(first if first == second else tuple(stable))
 
     size = min(map(source.num_tasks, source.task_ids))
     for task in np.unique(np.linspace(0, size - 1, _COMPARED, dtype=int)).tolist():

@@ -22,6 +22,7 @@ _MANIFEST = "manifest.json"  # its score, and the hash of each file. Format 1 ha
 _METRICS = "metrics.jsonl"
 
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax narrates every save, and every error
+_RECOVERY = "Restore that from a backup, or move the checkpoint away to go back to an earlier one."
 
 
 class Position(NamedTuple):
@@ -117,18 +118,27 @@ class Checkpoints:
 
     def _manifest(self, at: Position) -> dict[str, Any]:
         path = self._folder / str(at) / _MANIFEST
-        return read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+        try:
+            return read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+        except UserError as error:
+            raise UserError(f"{str(error).rstrip('.')}. {_RECOVERY}") from None
 
     def _verify(self, at: Position, item: str) -> None:
         folder = self._folder / str(at)
-        for name, expected in self._manifest(at).get("sha256", {}).items():
-            path = folder / name
-            if name.partition("/")[0] == item and not (path.is_file() and sha256(path) == expected):
-                raise UserError(
-                    f"cannot read the checkpoint {folder}: its file {name} is "
-                    f"{'damaged' if path.is_file() else 'missing'}. Restore that from a backup, or "
-                    "move the checkpoint away to go back to an earlier one."
-                )
+        hashes = self._manifest(at).get("sha256", {})
+        bad = [
+            name
+            for name, expected in hashes.items()
+            if name.partition("/")[0] == item
+            and not ((folder / name).is_file() and sha256(folder / name) == expected)
+        ]
+        if not hashes and (folder / f"{_METRICS}.gz").exists():  # format 1 had neither
+            bad = [_MANIFEST]
+        if bad:
+            state = "damaged" if (folder / bad[0]).is_file() else "missing"
+            raise UserError(
+                f"cannot read the checkpoint {folder}: its file {bad[0]} is {state}. {_RECOVERY}"
+            )
 
 
 @contextlib.contextmanager

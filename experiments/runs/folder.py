@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 import shutil
@@ -23,6 +24,7 @@ from turnax.experiments.devices import Devices, on_all_hosts
 from turnax.experiments.errors import UserError
 from turnax.experiments.files import PARTIAL, atomic, read_versioned, remove, write_json, write_text
 from turnax.experiments.models.model import Model, read_model
+from turnax.experiments.redaction import HIDDEN
 from turnax.experiments.rollout.environments import HELD_OUT, TRAINING_TASKS
 from turnax.experiments.runs.checkpoints import Checkpoints
 from turnax.experiments.runs.sources import Sources, changed, check_unchanged, find_sources, hashes
@@ -39,6 +41,7 @@ _LIBRARIES = [
     "numpy",
     "transformers",
 ]
+_log = logging.getLogger(__name__)
 # These change how a run is carried out, and not what it is.
 _FREE_KEYS = (
     "devices",
@@ -118,6 +121,8 @@ class RunFolder:
         info = self._with_sources(info, find_sources(config)) | {"format_version": FORMAT_VERSION}
         if not self.is_run:
             write_json(self.path / "run.json", info)
+            if keys := [k for k, x in flatten(storable(config)).items() if HIDDEN in str(x)]:
+                _log.info("%s: taken for a secret, and so not stored", ", ".join(keys))
         self._copy_code(config)
         write_text(self.path / "config.yaml", dump_yaml(storable(config)))
         write_json(self.path / "run.json", info)
@@ -129,8 +134,11 @@ class RunFolder:
     def check_sources(self, config: Config) -> None:
         """Raises if a file of the user's has changed since the run's first results."""
         if any(self.path.glob("checkpoints/*[0-9]")):
-            stored = self.info().get("sources", {})
-            check_unchanged(stored, find_sources(config), f"{self.path} began")
+            stored, sources = self.info().get("sources"), find_sources(config)
+            if stored is None and sources:
+                message = "warning: %s is of format 1, so it cannot tell if your files have changed"
+                _log.warning(message, self.path)
+            check_unchanged(stored or {}, sources, f"{self.path} began")
 
     def accept_sources(self, config: Config) -> None:
         """Records that the run stands for the user's files as they are now."""

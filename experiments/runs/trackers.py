@@ -83,6 +83,7 @@ class _Sender:
         self._news.set()
         while self._thread.is_alive() and left != (left := len(self._rows)):
             self._thread.join(PATIENCE_SECONDS)
+        self._has_warned = True  # nothing will be tried again
         if self._rows:
             message = "warning: %s did not get %d rows. metrics.jsonl has them all."
             _log.warning(message, self._tracker.name, len(self._rows))

@@ -20,7 +20,7 @@ from turnax.experiments.errors import UserError, describe
 from turnax.experiments.redaction import redacted
 from turnax.experiments.serving import anthropic_api, openai_api
 from turnax.experiments.serving.calls import Call, Speaker, json_object, json_response
-from turnax.experiments.serving.episodes import NO_EPISODE, Episodes, read_report
+from turnax.experiments.serving.episodes import NO_EPISODE, BadVerdict, Episodes, read_report
 from turnax.experiments.serving.exchange import Api, ApiError, Json
 from turnax.experiments.serving.recording import KEY_START, Recording
 
@@ -90,7 +90,12 @@ class Server:
         self._refuse_web_pages(request)
         reward_id = request.path_params["id"]
         keys = self.keys(*self.episodes.secrets_of(reward_id), *_given_keys(request))
-        await self.episodes.report(reward_id, read_report(json_object(await _body(request), keys)))
+        try:
+            report = read_report(json_object(await _body(request), keys))
+        except BadVerdict as error:
+            self.episodes.note_bad_verdict(reward_id, error)
+            raise
+        await self.episodes.report(reward_id, report)
         return json_response({"status": "recorded"})
 
     async def _speak(self, answer: Callable[[Call], Any], request: Request) -> Response:

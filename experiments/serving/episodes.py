@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import numbers
+import reprlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,10 @@ from turnax.experiments.serving.recording import Recording
 MOST_OPEN = 65_536
 NO_EPISODE = "there is no such episode, or it is over"
 _MOST_METRICS, _LONGEST_NAME = 256, 200
+
+
+class BadVerdict(BadField):
+    """A mistake in the harness's code. Leaving such episodes out would bias its success."""
 
 
 class Report(NamedTuple):
@@ -82,6 +87,10 @@ class Episodes:
         recording.success, recording.judged = bool(report.success), report.success is not None
         return await asyncio.shield(self._end(recording, recording.limit or End.FINISHED, report))
 
+    def note_bad_verdict(self, reward_id: str, error: BadVerdict) -> None:
+        if recording := self._by_reward_id.get(reward_id):
+            recording.bad_verdict = str(error)
+
     async def abandon(self, recording: Recording, why: str) -> None:
         """Ends an episode that has no report.
 
@@ -130,7 +139,9 @@ def read_report(body: Json) -> Report:
         else _finite(given, "reward")
     )
     if success not in (None, True, False):
-        raise BadField("success", "expected true or false, or 1 or 0")
+        raise BadVerdict(
+            "success", f"expected true or false, or 1 or 0, not {reprlib.repr(success)}"
+        )
     metrics = expect(body.get("metrics") or {}, dict, "metrics", "an object of numbers")
     if len(metrics) > _MOST_METRICS or any(len(name) > _LONGEST_NAME for name in metrics):
         raise BadField("metrics", f"expected {_MOST_METRICS} at most, with short names")

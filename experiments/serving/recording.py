@@ -107,6 +107,7 @@ class Recording:
         self.limit: End | None = None  # that its latest request ran into
         self.max_tokens: int | None = None  # if that was the token limit
         self.error: str | None = None
+        self.bad_verdict: str | None = None  # why its report's `success` was refused
         self.began, self.seconds = time.time(), math.nan
         self._turns: dict[int, Turn] = {}
         self._by_history: dict[str, Turn] = {}

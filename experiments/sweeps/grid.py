@@ -41,6 +41,9 @@ def read_sweep(
     given = dict(source) if isinstance(source, Mapping) else read_yaml(Path(source))
     folder = Path(str(source)).parent if is_file else Path.cwd()
     arms, axes = _arms(given.pop("arms", None)), _axes(given.pop("grid", None))
+    overrides = list(overrides)
+    if own := [x for x in overrides if re.match(r"(seeds|grid|arms)[.=]", x)]:
+        raise UserError(f"{own[0].partition('=')[0]} goes in the sweep file, and is no override")
     if (seeds := given.pop("seeds", None)) is not None:
         if "seed" in axes:
             raise UserError("give seeds, or seed in the grid, and not both")

@@ -1,5 +1,7 @@
 """The 75% rule against no filter, on 128 of the game's tasks. Probes count as rollouts."""
 
+from typing import Any
+
 import numpy as np
 
 from turnax.experiments.analysis import style
@@ -9,7 +11,7 @@ from turnax.experiments.reproduction.running import Study
 from turnax.experiments.reproduction.verdicts import times
 from turnax.scripts.reproductions.variants import named
 
-ARMS = {
+ARMS: dict[str, Any] = {
     "no filter": {"curriculum": "off"},
     "running estimate": {"curriculum.mode": "estimate", "curriculum.mastered_weight": 0.0},
     "whole-pool probe": {"curriculum": "probe"},

@@ -5,6 +5,7 @@ import pytest
 
 from support.runs import TOY, TOYS, contents
 from turnax.experiments import UserError, evaluate, sweep, write_report
+from turnax.experiments.redaction import masked
 from turnax.scripts.cli import main
 
 KEY = "a-very-private-key"
@@ -35,8 +36,6 @@ def holders(folder):
     ],
 )
 def test_secrets_are_known_by_name_or_by_shape(given, expected):
-    from turnax.experiments.redaction import masked
-
     assert masked(given) == (expected or given)
 
 
@@ -65,3 +64,27 @@ def test_a_secret_from_a_variable_is_read_from_it_again(tmp_path, monkeypatch):
     monkeypatch.delenv("SHOP_KEY")
     with pytest.raises(UserError, match=r"\$SHOP_KEY, which is not set"):
         evaluate(run, QUICKLY)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"password": 918273645},
+        {"PGPASSWORD": "918273645"},
+        {"db_pass": "x918273645"},
+        {"api_key_2": "918273645"},
+        {"url": "https://abcdefg918273645@host/r.git"},
+        {"dsn": "postgresql://bob:a/b#c@918273645@host/db"},
+        {"odbc": "Server=x;Uid=bob;Pwd=918273645;"},
+        {"body": '{"api_key": "918273645"}'},
+        {"command": ["curl", "--user", "bob:918273645", "--pass", "918273645"]},
+    ],
+)
+def test_more_spellings_of_a_secret_are_hidden(options):
+    assert "918273645" not in str(masked(options))
+
+
+def test_an_ordinary_option_with_a_secrets_name_is_kept():
+    options = {"key": "price", "auth": "basic", "secret": "apple", "token": 3, "max_tokens": 9}
+    options["url"] = "http://host:8000/users/a@b.org"
+    assert masked(options) == options

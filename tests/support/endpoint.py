@@ -30,7 +30,7 @@ def is_well_formed(messages):
 
 
 @contextlib.contextmanager
-def serving(respond):
+def serving(respond, has_usage=True):
     """`respond(body)` gives a message, or (status, error). Yields `model@URL` and the requests."""
     requests, lock = [], threading.Lock()
 
@@ -43,7 +43,7 @@ def serving(respond):
             if isinstance(reply, tuple):
                 status, content = reply[0], {"error": {"message": reply[1]}}
             else:
-                usage = {"prompt_tokens": 100, "completion_tokens": 10}
+                usage = {"prompt_tokens": 100, "completion_tokens": 10} if has_usage else None
                 status, content = 200, {"choices": [{"message": reply}], "usage": usage}
             data = json.dumps(content).encode()
             self.send_response(status)

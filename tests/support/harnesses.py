@@ -39,6 +39,11 @@ def forgetful(rollout):
     ascii_agent(rollout, window=True, turns=3)
 
 
+def verdict_as_text(rollout):
+    ask(rollout, [user("go")])
+    rollout.update_reward(0, success="False" if rollout.task % 2 else True)
+
+
 def two_prompts(rollout):
     for system in ("first", f"second {rollout.task}"):
         ask(rollout, [{"role": "system", "content": "shared"}, user(system), user("go")])

@@ -331,3 +331,8 @@ def test_mini_swe_agent(tmp_path, monkeypatch):
     rows = [trained_text(row.arrays(), tokenizer) for row in listed.rows()]
     assert rows == [[bash("ls"), "I forgot the call."], [done]]
     assert (read.metrics, read.end) == ({"ContextWindowExceededError": 1}, End.TOKEN_LIMIT)
+
+
+def test_a_verdict_that_is_text_stops_the_run(tmp_path):
+    with pytest.raises(UserError, match=r"success: expected true or false.* not 'False'"):
+        play(config_of(tmp_path, "verdict_as_text"), Request("train", np.arange(4), 8, 1.0, (0,)))

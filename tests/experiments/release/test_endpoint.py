@@ -162,3 +162,11 @@ def test_a_server_without_tool_support_or_a_temperature(play):
     assert result["success"] == 1
     assert requests[-1].keys() == {"model", "messages", "max_tokens", "authorization"}
     assert '"name": "look_up"' in requests[-1]["messages"][0]["content"]
+
+
+def test_the_token_limit_holds_for_an_endpoint_that_reports_no_usage(tmp_path):
+    overrides = ["checklist.areas=[]", "rollout.max_tokens=128"]
+    with serving(lambda _: says("x" * 600), has_usage=False) as (model, _):
+        result = evaluate(config_file(tmp_path), overrides, policy=model, against="expert")
+    assert result["end/token_limit"] == 1
+    assert result["against"][0]["checklist"]["success"]  # a rival is always compared on it

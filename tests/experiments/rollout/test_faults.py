@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -9,10 +11,11 @@ import pytest
 
 from support.runs import TOY, TOYS, agent_and_weights, toy_config
 from turnax.algos.trajectory import End
-from turnax.experiments import UserError, compare, evaluate, train, write_report
+from turnax.experiments import UserError, compare, evaluate, load_config, train, write_report
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.plugins import load_plugin
 from turnax.experiments.rollout.request import Request
+from turnax.experiments.rollout.sources import open_setting
 from turnax.scripts.cli import main
 
 REQUEST = Request("train", np.arange(4), 8, 1.0, (0,))
@@ -70,7 +73,7 @@ def test_a_value_that_is_no_verdict_is_named(fault, value, message):
     ("fault", "threads"), [("hang", True), ("hang_in_reset", True), ("hang", False)]
 )
 def test_a_call_that_hangs_is_named_and_loses_only_its_episode(monkeypatch, caplog, fault, threads):
-    monkeypatch.setattr("turnax.experiments.rollout.guard.SLOW_SECONDS", 0.2)
+    monkeypatch.setattr("turnax.experiments.rollout.time_limits.SLOW_SECONDS", 0.2)
     monkeypatch.setattr(load_plugin(f"{TOYS}:Odd"), "release", release := threading.Event())
     overrides = f"env.fault={fault}", f"rollout.threads={threads}", "rollout.step_timeout=1"
     agent, variables = agent_and_weights(toy_config("Odd", *overrides))
@@ -151,3 +154,68 @@ def test_being_cut_off_dodges_no_penalty(turns):
     episodes = play("costly", f"rollout.max_turns={turns}")
     assert set(episodes.end) == {End.TURN_LIMIT if turns == 1 else End.TOKEN_LIMIT}
     np.testing.assert_array_equal(episodes.returns, -episodes.num_turns)
+
+
+TROUBLED = """
+import asyncio, concurrent.futures, threading, uuid
+import gymnasium
+
+class Env(gymnasium.Env):
+    num_tasks = 10
+
+    def __init__(self, fault):
+        self.fault, self.num_eval_tasks = fault, 4 * (fault == "stamp")
+        self.wait_in("init")
+
+    def wait_in(self, place):
+        if self.fault == place:
+            threading.Event().wait()
+
+    def reset(self, seed=None, options=None):
+        self.task = options["task"]
+        return f"{self.task}" + f" {uuid.uuid4()}" * (self.fault == "stamp"), {}
+
+    def step(self, action):
+        if self.fault == "cancel" and self.task % 2:
+            raise asyncio.CancelledError
+        return "", 1, True, False, {"success": True}
+
+    def close(self):
+        self.wait_in("close")
+"""
+
+
+@pytest.fixture
+def troubled(tmp_path):
+    (tmp_path / "env.py").write_text(TROUBLED)
+    source = {"env": f"{tmp_path}/env.py:Env", "policy": "tiny", "algo": "grpo"}
+    quick = [*TOY, "rollout.step_timeout=0.5"]
+    return lambda fault: load_config(source, [*quick, f"env.fault={fault}"])
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("init", "did not return"), ("stamp", "split")])
+def test_a_hanging_constructor_and_a_split_behind_an_id_are_named(troubled, fault, cause):
+    with pytest.raises(UserError, match=cause):
+        open_setting(troubled(fault))
+
+
+def test_a_hanging_close_holds_nothing_up(troubled, caplog):
+    assert open_setting(troubled("close")).num_tasks("train") == 8
+    assert "failed to close" in caplog.text
+
+
+def test_a_cancelled_step_loses_its_episode(troubled):
+    agent, variables = agent_and_weights(troubled("cancel"))
+    with contextlib.closing(agent.rollouts) as rollouts:
+        assert 0 < rollouts(variables, REQUEST).valid.mean() < 1
+
+
+def test_the_command_exits_though_a_thread_hangs():
+    script = """
+import concurrent.futures, threading
+from turnax.scripts import cli
+concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait)
+cli.main, cli._SECONDS_TO_EXIT = lambda: 3, 0.1
+cli.run()
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120, check=False).returncode == 3

@@ -127,7 +127,8 @@ def test_lost_metrics_are_restored_from_the_checkpoint(run, kept):
 
 
 def test_a_gap_that_cannot_be_restored_is_refused(run):
-    (run / "checkpoints/rl-2/manifest.json").unlink(missing_ok=True)  # as in format 1
+    for name in ("manifest.json", "metrics.jsonl.gz"):  # as in format 1
+        (run / "checkpoints/rl-2" / name).unlink(missing_ok=True)
     (run / "metrics.jsonl").write_text(json.dumps(read_metrics(run)[0]) + "\n")
     with pytest.raises(UserError, match=r"metrics\.jsonl has no row for rl-1"):
         run_toy(run, "steps=3")
@@ -204,3 +205,9 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays_good(run, finished):
     assert names(run) == names(finished)
     run_toy(run, "steps=3")
     assert reproducible(run)[:3] == reproducible(finished)
+
+
+def test_a_checkpoint_that_has_lost_its_checksums_is_not_loaded(run, tmp_path):
+    (run / "checkpoints/rl-2/manifest.json").unlink(missing_ok=True)
+    with pytest.raises(UserError, match=r"manifest\.json is missing"):
+        export(run, tmp_path / "model")
