@@ -14,8 +14,8 @@ from turnax.envs import Task
 from turnax.envs.kit.tools import ArgumentError, Interface, interface_of
 from turnax.envs.task_sets import digest
 from turnax.experiments.errors import UserError, suggestion
-from turnax.experiments.files import read_json, read_json_object
-from turnax.experiments.sop_bench.table import Table, decode, read_table
+from turnax.experiments.files import open_text, read_json, read_json_object
+from turnax.experiments.sop_bench.table import Table, read_table
 
 TABLE = "test_set_with_outputs.csv"
 FILES = "sop.txt", "toolspecs.json", "tools.py", "metadata.json", TABLE
@@ -59,7 +59,8 @@ def read_domain(folder: Path, encoding: str | None) -> Domain:
         )
 
     def text(path: Path) -> str:
-        return decode(path, encoding, fallback="latin-1")[0].replace("\r\n", "\n")
+        with open_text(path) as file:
+            return file.read()
 
     table, interfaces = read_table(folder / TABLE, encoding), _interfaces(folder / "toolspecs.json")
     inputs, outputs = _columns(folder, table, encoding)
@@ -126,6 +127,8 @@ def _task(
 def _typed(cell: str, kind: object) -> Any:
     if kind not in ("boolean", "integer", "number", "array", "object"):
         return cell
+    if kind in ("integer", "number"):
+        cell = re.sub(r"(?<=[0-9]),(?=[0-9]{3}\b)", "", cell)  # or 1,250.50 would be a tuple
     try:
         value = json.loads(cell.lower() if kind == "boolean" else cell)
     except ValueError:

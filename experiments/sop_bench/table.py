@@ -1,6 +1,5 @@
 """Reads a CSV file, as pandas writes it or as Excel saves it."""
 
-import codecs
 import csv
 import io
 import re
@@ -8,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from turnax.experiments.errors import UserError
-
-_DECIMAL_COMMA = re.compile(r"-?([0-9]+|[0-9]{1,3}([.\s][0-9]{3})+),[0-9]+")
+from turnax.experiments.sop_bench.cells import BadCell, check_no_totals, with_plain_numbers
 
 
 class Table(NamedTuple):
@@ -24,41 +22,20 @@ class Table(NamedTuple):
             writer.writerows(self.rows)
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-
-
-def decode(path: Path, encoding: str | None, fallback: str | None = None) -> tuple[str, str]:
-    """The file's text and its encoding. `encoding` is for what is not Unicode."""
-    data = read_bytes(path)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for name in ["utf-16"] if wide else filter(None, ["utf-8-sig", encoding or "cp949", fallback]):
-        try:
-            text = data.decode(name)
-        except UnicodeError:
-            continue
-        except LookupError:
-            raise UserError(f"env.encoding: there is no text encoding {name!r}") from None
-        if "\0" not in text and (name != "cp949" or encoding or _is_korean(text)):
-            return text, name
-    raise UserError(
-        f"{path} is not text in UTF-8, UTF-16 or {encoding or 'CP949'}. "
-        "Save it as UTF-8, or name its encoding, as in env.encoding=cp1252."
-    )
-
-
 def read_table(path: Path, encoding: str | None) -> Table:
-    text, used = decode(path, encoding)
+    text = _text(path, encoding or "utf-8-sig")
     if hint := re.match(r"sep=(.)\r?\n", text):
         delimiter, text = hint[1], text[hint.end() :]
     else:
         header = re.sub(r'"[^"]*"', "", text.lstrip()[:100_000]).splitlines()[:1]
         delimiter = max(",;\t", key="".join(header).count)
+    is_spaced = bool(
+        re.match(rf"[^{re.escape(delimiter)}\n]*{re.escape(delimiter)} ", text)
+    )  # typed
     csv.field_size_limit(max(csv.field_size_limit(), 2**24))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
     try:
         lines = [(reader.line_num, cells) for cells in reader]
     except csv.Error as error:
@@ -72,23 +49,34 @@ def read_table(path: Path, encoding: str | None) -> Table:
     columns = [name.strip() for name in header[:width]]
     if twice := [name for name in columns if columns.count(name) > 1]:
         raise UserError(f"{path} has two columns named {twice[0]!r}")
-    rows = []
     for line, cells in body:
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             header_has = f"the header on line {first} has {width}"
+            header_has += ". Delete any title above the header." * (line == body[0][0])
             raise UserError(f"{path}, line {line}: {len(cells)} cells, and {header_has}")
-        if delimiter == ";":  # where Excel separates with semicolons, 0.5 is written 0,5
-            cells = [_with_point(c) if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
-        rows.append(dict(zip(columns, cells, strict=False)))
+    given = [cells[:width] for _, cells in body]
+    try:
+        check_no_totals(rows := with_plain_numbers(given, delimiter))
+    except BadCell as error:
+        where = f"line {body[error.row][0]}, column {columns[error.column]!r}"
+        raise UserError(f"{path}, {where}: {error}") from None
     tidy = columns == header and len(filled) == sum(bool(cells) for _, cells in lines)
-    return Table(columns, rows, tidy and not hint and (used, delimiter) == ("utf-8-sig", ","))
+    is_plain = tidy and rows == given and not (hint or encoding or is_spaced) and delimiter == ","
+    return Table(columns, [dict(zip(columns, row, strict=True)) for row in rows], is_plain)
 
 
-def _with_point(number: str) -> str:
-    return re.sub(r"[.\s]", "", number).replace(",", ".")
-
-
-def _is_korean(text: str) -> bool:
-    """Western text can decode as CP949 too, but into syllables that Korean hardly uses."""
-    letters = [c for c in text if not c.isascii()]
-    return 2 * sum(len(c.encode("euc_kr", "ignore")) == 2 for c in letters) > len(letters)
+def _text(path: Path, encoding: str) -> str:
+    try:
+        text = path.read_bytes().decode(encoding).removeprefix("\ufeff")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except LookupError:
+        raise UserError(f"env.encoding: there is no text encoding {encoding!r}") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UserError(
+            f"{path} is not text in {encoding.removesuffix('-sig').upper()}. Save it as UTF-8, or "
+            "name its encoding, as in env.encoding=cp1252, cp949 or utf-16."
+        )
+    return text

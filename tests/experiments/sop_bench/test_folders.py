@@ -38,7 +38,7 @@ SEMICOLONS = PLAIN.replace(",", ";").replace(".", ",").replace("\n", "\r\n")
 def folder(tmp_path):
     path = tmp_path / "parcels"
     path.mkdir()
-    (path / "sop.txt").write_bytes("A parcel of 10 kg is heavy, chéri.".encode("latin-1"))
+    (path / "sop.txt").write_text("A parcel of 10 kg is heavy, chéri.", "utf-8")
     (path / "toolspecs.json").write_text(json.dumps([SPEC]))
     (path / "tools.py").write_text(TOOLS.format(how=""))
     (path / "metadata.json").write_text('{"output_columns": ["is heavy"]}')
@@ -70,49 +70,88 @@ def test_a_folder_loads_with_no_label_in_the_prompt_and_is_left_as_it_was(folder
 
 
 @pytest.mark.parametrize(
-    ("data", "how"),
+    ("text", "encoding", "how"),
     [
-        (PLAIN.encode("utf-8-sig"), ""),
-        (PLAIN.encode("cp949"), ""),
-        (PLAIN.replace(",", "\t").encode("utf-16"), ""),
-        (("sep=;\r\n" + SEMICOLONS).encode(), ""),
-        (("\n" + PLAIN.replace("\n", ",,\n,,,,,\n\n")).encode(), ""),
-        ("".join(",".join(row) + "\r" for row in [ROWS[0], *ROWS[:0:-1]]).encode(), ""),
-        (SEMICOLONS.encode("cp949"), ""),
-        (SEMICOLONS.encode("cp949"), ', sep=";", decimal=",", encoding="cp949"'),
+        ("\ufeff" + PLAIN, None, ""),
+        (PLAIN, "cp949", ""),
+        (PLAIN.replace(",", "\t"), "utf-16", ""),
+        ("sep=;\r\n" + SEMICOLONS, None, ""),
+        ("\n" + PLAIN.replace("\n", ",,\n,,,,,\n\n"), None, ""),
+        ("".join(",".join(row) + "\r" for row in [ROWS[0], *ROWS[:0:-1]]), None, ""),
+        (SEMICOLONS, "cp949", ""),
+        (SEMICOLONS, "cp949", ', sep=";", decimal=",", encoding="cp949"'),
     ],
     ids=["bom", "cp949", "utf-16", "sep=", "blanks", "reordered", "semicolons", "tools know"],
 )
-def test_a_csv_as_excel_saves_it_gives_the_same_episodes_and_split(folder, data, how):
-    def held_out():
-        env = opened(folder)
+def test_a_csv_as_excel_saves_it_gives_the_same_episodes_and_split(folder, text, encoding, how):
+    def held_out(encoding=None):
+        env = opened(folder, f"env.encoding={encoding or 'null'}")
         return sorted(
             demonstrate(env, "expert", i, split="eval")[:4] for i in range(env.num_eval_tasks)
         )
 
     expected = held_out()
-    (folder / "test_set_with_outputs.csv").write_bytes(data)
+    (folder / "test_set_with_outputs.csv").write_bytes(text.encode(encoding or "utf-8"))
     (folder / "tools.py").write_text(TOOLS.format(how=how))
-    assert held_out() == expected
+    assert held_out(encoding) == expected
 
 
-def test_numbers_between_semicolons_lose_their_separators(tmp_path):
-    (tmp_path / "t.csv").write_text("a;b;c;d\n1.200,25;-1\xa0200,5;1.200;1,2,3", "utf-8")
-    assert [*read_table(tmp_path / "t.csv", None).rows[0].values()] == [
-        "1200.25",
-        "-1200.5",
-        "1.200",
-        "1,2,3",
-    ]
+def cells(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text, "utf-8")
+    return [cell for row in read_table(tmp_path / "t.csv", None).rows for cell in row.values()]
 
 
-def test_western_text_is_not_mistaken_for_korean(folder):
-    (folder / "test_set_with_outputs.csv").write_bytes(
-        PLAIN.replace("서울", "Šaľa’s".replace("ľ", "l")).encode("cp1252")
-    )
-    with pytest.raises(UserError, match=r"env\.encoding=cp1252"):
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a;b;c;d\n1.200,25;-1\xa0200,5;1.200;1,2,3", ["1200.25", "-1200.5", "1200", "1,2,3"]),
+        ('a,b\nx,"1.250,50"\ny,3.000', ["x", "1250.50", "y", "3000"]),
+        ("a\tb\nx\t1.250,50\ny\t1.003.000", ["x", "1250.50", "y", "1003000"]),
+        ("a;b\n0,5;1.2\n1,5;1.100", ["0.5", "1.2", "1.5", "1.100"]),
+        ("a;b\n0,5;192.168.100.200", ["0.5", "192.168.100.200"]),
+        ("a;b\n2.5;1,250\n3.000;x", ["2.5", "1,250", "3.000", "x"]),
+        ('a,b\n3.000,"1,2"\n2.5,x', ["3.000", "1,2", "2.5", "x"]),
+        ("a,n,b\nX,1,ok\nY,1,ok\n,2,no", ["X", "1", "ok", "Y", "1", "ok", "", "2", "no"]),
+        ("a;b\n0,5;3\xa0000", ["0.5", "3000"]),
+        ('a, b\nx, "y, z"', ["x", "y, z"]),
+        ("op,x,y\nadd,1,2\nsum,3,4", ["add", "1", "2", "sum", "3", "4"]),
+        ("op,x,y\nadd,1,2\nadd,2,2\nadd,3,4", ["add", "1", "2", "add", "2", "2", "add", "3", "4"]),
+    ],
+    ids=range(12),
+)
+def test_numbers_are_read_as_their_table_writes_them(tmp_path, text, expected):
+    assert cells(tmp_path, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a;b\nx;3.000\ny;4", "line 2, column 'b': the dot in 3.000"),
+        ("a;b\nx;0,5\ny;2.5\nz;3.000", "line 4, column 'b': the dot"),
+        (PLAIN + "Total,,200,", "line 22.*totals"),
+        (SEMICOLONS + "Summe:;;200,0;", "line 22.*totals"),
+        (PLAIN + ",,200.0,", "line 22.*totals"),
+        (PLAIN + "All parcels,,200,", "line 22.*totals"),
+        ("a\tb\n0,5\t3.000", "line 2, column 'b': the dot"),
+        ("id,n\na,1\nb,2\nTotal (2 rows),3", "line 4.*totals"),
+        ("id,n\na,1\nb,2\nAverage,1.5", "line 4.*totals"),
+        ("id,n\na,1\nb,2\nSubtotal,3\nc,4", "line 4.*totals"),
+    ],
+    ids=range(10),
+)
+def test_an_ambiguous_number_and_a_totals_row_are_refused(tmp_path, text, cause):
+    with pytest.raises(UserError, match=cause):
+        cells(tmp_path, text)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp949", "utf-16", "utf-16-le"])
+def test_no_encoding_is_guessed(folder, encoding):
+    text = PLAIN.replace("서울", "5 °C")
+    (folder / "test_set_with_outputs.csv").write_bytes(text.encode(encoding))
+    with pytest.raises(UserError, match=r"env\.encoding="):
         opened(folder)
-    assert "Šala’s" in play(opened(folder, "env.encoding=cp1252"), []).observations[0]
+    env = opened(folder, f"env.encoding={encoding}")
+    assert ("5 °C" in play(env, []).observations[0], "chéri" in env.system_prompt) == (True, True)
 
 
 @pytest.mark.parametrize(
