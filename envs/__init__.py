@@ -15,6 +15,7 @@ from turnax.envs.kit.tools import tool
 from turnax.envs.kit.world import State
 from turnax.envs.registry import make
 from turnax.envs.text_env import AnyText
+from turnax.envs.turns import parse_turn
 
 registry.register()
 
@@ -29,6 +30,7 @@ __all__ = [
     "ToolCall",
     "ToolEnv",
     "make",
+    "parse_turn",
     "record",
     "replay",
     "rewards",

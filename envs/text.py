@@ -15,9 +15,10 @@ from turnax.envs.answers import comparable
 from turnax.envs.declaration import ABSENT, Answer, Call, Environment, Field, Parameter, Tool
 from turnax.envs.episode import ERROR, Turn
 from turnax.envs.messages import BAD_ARGUMENTS, MALFORMED, UNKNOWN_TOOL, FinalOutput, MessageError
+from turnax.envs.turns import ANSWER, END_ANSWER, parse_turn
 
 # What follows an argument: another, the end of a call, or the end of an answer.
-ENDINGS = ", ", "}}", "}" + messages.CLOSE
+ENDINGS = ", ", "}}", "}" + END_ANSWER
 
 
 def tool_schemas(env: Environment) -> list[dict[str, Any]]:
@@ -38,7 +39,7 @@ def system_prompt(env: Environment) -> str:
 
 def tool_symbol(tool: Tool) -> str:
     if isinstance(tool, Answer):
-        return messages.OPEN + "{"
+        return ANSWER + "{"
     return f'{{"name": {json.dumps(tool.name)}, "arguments": {{' + ("" if tool.parameters else "}}")
 
 
@@ -115,6 +116,9 @@ def _read(message: str) -> tuple[str | None, Any, str]:
     said = messages.read_message(message)
     if isinstance(said, FinalOutput):
         return None, messages.json_object(said.body), said.chatter
+    # As in compiled rollouts, whose symbols cannot tell such text from a garbled call.
+    if said.chatter and "<tool_call>" not in message and parse_turn(message).content:
+        raise MessageError(MALFORMED)
     return said
 
 

@@ -29,6 +29,7 @@ from turnax.envs.kit.world import World, read_database
 from turnax.envs.messages import MALFORMED, FinalOutput, MessageError
 from turnax.envs.rewards import RewardLike, as_reward, exact_match
 from turnax.envs.text_env import BaseEnv
+from turnax.envs.turns import ANSWER, END_ANSWER
 
 _MEASURES = (
     "calls",
@@ -239,13 +240,13 @@ class ToolEnv(BaseEnv):
         if call := next_call(task, self.toolbox, self._current().calls):
             return call
         if self._code:
-            return f"{messages.OPEN}{task.code or ''}{messages.CLOSE}"
+            return f"{ANSWER}{task.code or ''}{END_ANSWER}"
         return messages.answer_message(plain(task.answer))
 
     def _how_to_answer(self, task: Task) -> str:
         if self._code is None:
             return messages.how_to_answer(task.answer)
-        block = f"{messages.OPEN}your {self._code.language} code{messages.CLOSE}"
+        block = f"{ANSWER}your {self._code.language} code{END_ANSWER}"
         return f"When you are done, reply with only {block}."
 
     def _current(self) -> Session:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from turnax.envs.turns import split_reasoning
 from turnax.experiments import seeding
 from turnax.experiments.config.schema import MUTATE, Config
 from turnax.experiments.data.json_rows import parse_json
@@ -58,9 +59,7 @@ def _asking(client: Client, instructions: str) -> Proposer:
     def ask(parent: Any) -> Any:
         task = {"role": "user", "content": json.dumps(parent, ensure_ascii=False)}
         text = client.ask([{"role": "system", "content": instructions}, task], [], 1.0).text
-        fenced = re.search(
-            r"```(?:json)?(.*)```", text := text.rpartition("</think>")[2], re.DOTALL
-        )
+        fenced = re.search(r"```(?:json)?(.*)```", text := split_reasoning(text)[1], re.DOTALL)
         return parse_json(fenced[1] if fenced else text)
 
     return lambda parents, _: client.each(lambda parent: _attempt(ask, parent), parents)

@@ -17,7 +17,8 @@ from turnax.algos.trajectory import Host
 from turnax.envs import text
 from turnax.envs.declaration import ABSENT, Answer, Call, Environment
 from turnax.envs.episode import Episode, Turn, advance, begin, is_over, judge
-from turnax.envs.messages import BAD_ARGUMENTS, BLANKS, MALFORMED
+from turnax.envs.messages import BAD_ARGUMENTS, MALFORMED
+from turnax.envs.turns import BLANKS
 from turnax.experiments.models.tiny import ASSISTANT, END
 from turnax.experiments.rollout.token_env import NOTHING, Outcome
 

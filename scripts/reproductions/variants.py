@@ -12,12 +12,12 @@ from turnax.envs import text
 from turnax.envs.declaration import Call, Environment
 from turnax.envs.game import Game, demonstrators, rules
 from turnax.envs.gym_view import GymView
-from turnax.envs.messages import OPEN
 from turnax.envs.ops import Ops
 from turnax.envs.registry import declare
 from turnax.envs.sop import Sop
 from turnax.envs.sop import demonstrators as sop_demonstrators
 from turnax.envs.sop import rules as sop_rules
+from turnax.envs.turns import ANSWER
 
 
 def named(factory: str, **options: Any) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Chatty(GymView):
     def _talk(self, rng: np.random.Generator) -> str:
         """The expert. It chatters before 30% of its answers, and breaks off 10% of them."""
         message = self.demonstrators["expert"](rng)
-        if not message.startswith(OPEN):
+        if not message.startswith(ANSWER):
             return message
         if rng.random() < 0.1:
             message = message.rpartition(text.ENDINGS[0])[0] + text.ENDINGS[0]
