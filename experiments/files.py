@@ -8,7 +8,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -59,10 +59,12 @@ def finite(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+def open_text(
+    path: Path, errors: str = "strict", opener: Callable[..., Any] = open
+) -> Iterator[TextIO]:
     """Opens UTF-8 text, with or without a BOM and with any line ending."""
     try:
-        with path.open(encoding="utf-8-sig", errors=errors) as file:
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
             yield file
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

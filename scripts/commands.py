@@ -158,8 +158,11 @@ def run_check_data(args: argparse.Namespace) -> None:
     print(f"Row {args.row}, with + before the text that is trained:\n\n{summary.pop('example')}\n")
     shapes = ", ".join(f"{name} ({rows:,} rows)" for name, rows in summary.pop("shapes").items())
     print(f"{'shape':<28}{shapes}")
+    unused = summary.pop("unused_keys")
     for name, count in summary.items():
         print(f"{name.replace('_', ' '):<28}{count:,}")
+    for key, rows in unused.items():
+        print(f"{'unused key':<28}{key!r} ({rows:,} rows)")
 
 
 def run_convert_data(args: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import ConfigDict, Field, StrictBool, model_validator
+from pydantic import ConfigDict, Field, JsonValue, StrictBool, model_validator
 from pydantic.dataclasses import dataclass
 
 from turnax.algos.losses import KLEstimator
@@ -76,6 +76,7 @@ class PolicyConfig:
     revision: Name | None = None
     lora_rank: Count = 0
     lora_alpha: Positive | None = None
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     # The tiny policy's shape.
     layers: Size | None = None
     width: Size | None = None
@@ -89,6 +90,8 @@ class PolicyConfig:
             raise ValueError("lora_alpha needs lora_rank")
         if self.revision and self.name == TINY:
             raise ValueError("the tiny policy has no revisions")
+        if self.chat_template_kwargs and self.name == TINY:
+            raise ValueError("the tiny policy's chat template has no switches")
         return self
 
 

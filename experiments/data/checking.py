@@ -6,9 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from turnax.envs.turns import parse_turn
 from turnax.experiments.data import recordings
 from turnax.experiments.data.conversations import (
     Pair,
+    Record,
     is_trained,
     untrained,
     write_records,
@@ -16,7 +18,7 @@ from turnax.experiments.data.conversations import (
 )
 from turnax.experiments.data.reading import Row, read_rows
 from turnax.experiments.errors import UserError
-from turnax.experiments.models.chat import Message, calls_as_text
+from turnax.experiments.models.template import Message, calls_as_text
 
 _COUNTS = (
     "trajectories",
@@ -25,6 +27,7 @@ _COUNTS = (
     "trained_turns",
     "trained_characters",
     "tool_calls",
+    "rows_labelled_false",
     "rows_with_nothing_to_train",
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -34,6 +37,7 @@ def check_data(path: str | Path, *, row: int = 1) -> dict[str, Any]:
     """Counts over the whole file. `example` is row number `row`, with `+` before trained lines."""
     counts = collections.Counter(dict.fromkeys(_COUNTS, 0))
     shapes: collections.Counter[str] = collections.Counter()
+    unused: collections.Counter[str] = collections.Counter()
     example = None
     for number, read in enumerate(read_rows(Path(path)), 1):
         messages = [message for part in _parts(read).values() for message in part]
@@ -43,12 +47,14 @@ def check_data(path: str | Path, *, row: int = 1) -> dict[str, Any]:
         counts["assistant_turns"] += sum(message["role"] == "assistant" for message in messages)
         counts["trained_turns"] += len(trained)
         counts["trained_characters"] += sum(len(calls_as_text(message)) for message in trained)
-        counts["tool_calls"] += sum(len(message.get("tool_calls", ())) for message in messages)
+        counts["tool_calls"] += _count_calls(read.record, messages)
+        counts["rows_labelled_false"] += read.is_labelled_false
+        unused.update(sorted(read.unused_keys))
         counts["rows_with_nothing_to_train"] += not trained
         example = _show(read) if number == row else example
     if example is None:
         raise UserError(f"{path} has rows 1 to {shapes.total()}, and no row {row}")
-    return {**counts, "shapes": dict(shapes), "example": example}
+    return {**counts, "shapes": dict(shapes), "unused_keys": dict(unused), "example": example}
 
 
 def convert_data(
@@ -66,6 +72,14 @@ def convert_data(
     if calls:
         return write_rows(recordings.calls(path), out)
     return write_records(recordings.pairs(path) if pairs else recordings.conversations(path), out)
+
+
+def _count_calls(record: Record, messages: list[Message]) -> int:
+    """Those that are written in a turn's text count too, if they name one of the row's tools."""
+    tools = (record.prompt if isinstance(record, Pair) else record).tools
+    names = [tool["function"]["name"] for tool in tools]
+    turns = (message for message in messages if message["role"] == "assistant")
+    return sum(len(m.get("tool_calls") or parse_turn(m["content"], names).calls) for m in turns)
 
 
 def _parts(row: Row) -> dict[str, list[Message]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from turnax.experiments.errors import UserError
 from turnax.experiments.files import atomic, local_path
-from turnax.experiments.models.chat import Message
+from turnax.experiments.models.template import Message
 
 
 @dataclasses.dataclass(frozen=True)

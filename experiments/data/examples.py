@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from turnax.algos.trajectory import Host
+from turnax.envs.turns import parse_turn
 from turnax.experiments.config.schema import OfflineConfig
 from turnax.experiments.data.conversations import Conversation, Pair, is_trained
-from turnax.experiments.data.reading import read_rows
+from turnax.experiments.data.reading import rows_to_train
 from turnax.experiments.errors import UserError
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.model import Model
@@ -56,22 +57,27 @@ def read_examples(
     limit = min(config.max_tokens or model.context_length, model.context_length)
     wanted = "pairs" if pairs else "trajectories"
     examples: list[Example] = []
+    lose_reasoning = 0
     left_out: dict[str, list[int]] = {}
-    for row in read_rows(Path(path)):
-        record, where = row.record, f"{path}, line {row.line}"
+    for row in rows_to_train(Path(path)):
+        record, where = row.record, row.where
         if isinstance(record, Pair) != pairs:
             raise UserError(f"{where}: this stage needs {wanted}, not {row.shape} rows")
+        if row.is_labelled_false:
+            left_out.setdefault("that are labelled false", []).append(row.line)
+            continue
         if min_reward is not None and isinstance(record, Conversation):
             if record.reward is None:
                 raise UserError(f"{where}, reward: it is missing, and sft.min_reward needs it")
             if record.reward < min_reward:
                 left_out.setdefault(f"with a reward below {min_reward}", []).append(row.line)
                 continue
+        conversations = record.sides() if isinstance(record, Pair) else [record]
+        if model.chat.template.disables_reasoning:
+            turns = (m for c in conversations for m in c.messages if is_trained(m))
+            lose_reasoning += any(parse_turn(turn["content"]).reasoning for turn in turns)
         try:
-            sides = [
-                encode(model.chat, _without_excess(model, c))
-                for c in (record.sides() if isinstance(record, Pair) else [record])
-            ]
+            sides = [encode(model.chat, _without_excess(model, c)) for c in conversations]
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         longest = max(len(side.tokens) for side in sides)
@@ -89,6 +95,12 @@ def read_examples(
     for reason, lines in left_out.items():
         _log.warning(
             "%s: left out %d rows %s, the first on line %d", path, len(lines), reason, lines[0]
+        )
+    if lose_reasoning:
+        _log.warning(
+            "%s: %d rows are trained without their reasoning, which the chat template switches off",
+            path,
+            lose_reasoning,
         )
     if not examples:
         raise UserError(f"{path} has no row left to train on")

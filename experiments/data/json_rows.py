@@ -1,7 +1,9 @@
 """The rows of a JSON array or a JSON Lines file, one at a time, with their line numbers."""
 
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,6 +14,10 @@ from turnax.experiments.files import open_text
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_DEPTH = 64
 
+_FORMATS = (
+    "The file does not begin as JSON does. If it is gzip or Parquet, end its name with .gz or "
+    ".parquet. No other format is read."
+)
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have a BOM in the middle
 _NOT_UTF8 = re.compile("[\udc80-\udcff\0]")
@@ -22,12 +28,17 @@ class BadJSON(ValueError):
 
 
 def json_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    with open_text(path, errors="surrogateescape") as file:
-        text = _Text(file)
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with open_text(path, errors="surrogateescape", opener=opener) as file:
+        text, start = _Text(file), ""
         try:
-            yield from _array(text) if text.peek() == "[" else _values(text)
+            start = text.peek()
+            yield from _array(text) if start == "[" else _values(text)
         except BadJSON as error:
-            raise UserError(f"{path}, line {text.line}: {error}") from None
+            cause = str(error) if start in "[{" else f"{error}. {_FORMATS}".replace("..", ".")
+            raise UserError(f"{path}, line {text.line}: {cause}") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"cannot unpack {path}: {error}") from None
 
 
 def parse_json(text: str) -> Any:

@@ -15,8 +15,10 @@ from pydantic import Field
 
 from turnax.experiments.config.validation import checked
 from turnax.experiments.data.conversations import Conversation, Pair, is_trained
+from turnax.experiments.data.fields import BadField
 from turnax.experiments.data.json_rows import BadJSON, parse_json
-from turnax.experiments.data.messages import BadField, read_messages, read_tools
+from turnax.experiments.data.messages import read_messages
+from turnax.experiments.data.tools import read_tools
 from turnax.experiments.errors import UserError
 from turnax.experiments.files import read_versioned
 

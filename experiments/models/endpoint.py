@@ -16,7 +16,7 @@ from turnax.experiments.addresses import is_loopback_url, key_variable_of
 from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import EndpointConfig
 from turnax.experiments.errors import UserError, describe
-from turnax.experiments.models.chat import Message, Tools, calls_as_text, system_with_tools
+from turnax.experiments.models.template import Message, Tools, as_plain_text, calls_as_text
 from turnax.experiments.redaction import redacted, secrets_in
 
 A = TypeVar("A")
@@ -86,7 +86,7 @@ class Client:
         if not self._body.keys() & _LENGTH_FIELDS:
             body[_LENGTH_FIELDS[self._is_openai]] = max_tokens
         body = {k: v for k, v in (body | self._body).items() if v is not None}
-        wire: Any = _with_tool_calls(history) if native else _as_plain_text(history, tools)
+        wire: Any = _with_tool_calls(history) if native else as_plain_text(history, tools)
         try:
             completion = self._client.chat.completions.create(
                 model=self._model, messages=wire, extra_body=body
@@ -176,13 +176,3 @@ def _calls(message: Message) -> tuple[str, list[dict[str, str]]]:
         {"name": call["name"], "arguments": json.dumps(call["arguments"] or {}, ensure_ascii=False)}
         for call in calls
     ]
-
-
-def _as_plain_text(history: Sequence[Message], tools: Tools) -> list[Message]:
-    wire = [
-        {"role": "user" if m["role"] == "tool" else m["role"], "content": calls_as_text(m)}
-        for m in history
-    ]
-    system = wire.pop(0)["content"] if wire and wire[0]["role"] == "system" else ""
-    system = system_with_tools(system, tools)
-    return [{"role": "system", "content": system}, *wire] if system else wire

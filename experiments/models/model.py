@@ -2,15 +2,19 @@
 
 import dataclasses
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from turnax.algos.policy.architecture import Architecture
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.errors import UserError, describe, suggestion
 from turnax.experiments.files import read_json_object
-from turnax.experiments.models.chat import Chat, Message, Tools
+from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.hf_config import read_architecture
+from turnax.experiments.models.template import Message, Tools
 from turnax.experiments.models.tiny import is_tiny, tiny_chat
+from turnax.experiments.models.weights import has_own_head
 
 # The files of a model folder that are not weights.
 DESCRIPTION = (
@@ -25,6 +29,9 @@ DESCRIPTION = (
     "vocab.json",
     "merges.txt",
 )
+_TAG = re.compile(r"<[^<>\s]+>")
+_TAGS = {f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")}
+_GIVEN = {"messages", "tools", "add_generation_prompt"}  # to every template, by turnax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Model:
             (folder / name).write_bytes(content)
 
 
-def read_model(folder: Path) -> Model:
+def read_model(folder: Path, template_kwargs: Mapping[str, Any] | None = None) -> Model:
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder} is not a model folder: it has no config.json")
     config = read_json_object(folder / "config.json")
@@ -65,7 +72,19 @@ def read_model(folder: Path) -> Model:
     files = {
         name: (folder / name).read_bytes() for name in DESCRIPTION if (folder / name).is_file()
     }
-    chat = tiny_chat(files) if is_tiny(files) else _load_chat(folder, config)
+    if arch.tied_embeddings and has_own_head(folder):  # transformers does not tie these either
+        arch = dataclasses.replace(arch, tied_embeddings=False)
+        files["config.json"] = json.dumps(
+            config | {"tie_word_embeddings": False}, indent=2
+        ).encode()
+    if is_tiny(files) and not template_kwargs:
+        chat = tiny_chat(files)
+    else:
+        tokenizer = _load_tokenizer(folder)
+        if template_kwargs:
+            tokenizer.chat_template = _with_defaults(tokenizer.chat_template, template_kwargs)
+            files["chat_template.jinja"] = tokenizer.chat_template.encode()
+        chat = _chat(tokenizer, folder, config)
     if (size := chat.tokenizer.get_vocab_size()) > arch.vocab_size:
         raise UserError(f"the tokenizer in {folder} has {size} tokens; the model {arch.vocab_size}")
     return Model(arch, chat, config.get("max_position_embeddings") or 2048, files)
@@ -77,7 +96,7 @@ def tiny_model(files: dict[str, bytes]) -> Model:
     return Model(arch, tiny_chat(files), config["max_position_embeddings"], files)
 
 
-def _load_chat(folder: Path, config: dict[str, Any]) -> Chat:
+def _load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
@@ -93,20 +112,42 @@ def _load_chat(folder: Path, config: dict[str, Any]) -> Chat:
         )
     backend.no_truncation()
     backend.no_padding()
+    return tokenizer
+
+
+def _with_defaults(template: Any, values: Mapping[str, Any]) -> str:
+    """Written into the template, they go wherever the model goes: to runs, servers and exports."""
+    if not isinstance(template, str):
+        raise UserError("policy.chat_template_kwargs needs a model with a single chat template")
+    words = set(re.findall(r"[A-Za-z_]\w*", template)) - _GIVEN
+    for name in values.keys() - words:
+        raise UserError(
+            f"policy.chat_template_kwargs: the model's chat template has no switch {name!r}. "
+            + suggestion(name, [word for word in sorted(words) if "_" in word])
+        )
+    lines = (
+        f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n"
+        for name, value in values.items()
+    )
+    return "".join(lines) + template
+
+
+def _chat(tokenizer: Any, folder: Path, config: dict[str, Any]) -> Chat:
+    source, backend = str(tokenizer.chat_template), tokenizer.backend_tokenizer
+    # Llama 3.2 would print today's date, and no run would repeat.
+    date = {} if "set date_string = date_string" in source else {"date_string": "26 Jul 2024"}
 
     def render(messages: list[Message], tools: Tools | None, prompt: bool) -> str:
         text = tokenizer.apply_chat_template(
-            messages,
-            tools=tools,
-            add_generation_prompt=prompt,
-            tokenize=False,
-            date_string="26 Jul 2024",  # Llama 3.2 would print today's, and no run would repeat
+            messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **date
         )
         return str(text)
 
+    added = (token for token in backend.get_added_tokens_decoder().values() if not token.special)
+    tags = _TAGS | {t.content for t in added if _TAG.fullmatch(t.content) and t.content in source}
     generation = folder / "generation_config.json"
     sources = [config, read_json_object(generation) if generation.is_file() else {}]
     stop_ids = [tokenizer.eos_token_id]
     for ids in (source.get("eos_token_id") for source in sources):
         stop_ids += ids if isinstance(ids, list) else [ids]
-    return Chat(backend, render, {i for i in stop_ids if isinstance(i, int)})
+    return Chat(backend, render, {i for i in stop_ids if isinstance(i, int)}, tags)

@@ -1,7 +1,7 @@
 """Weights to and from safetensors files, under transformers' names."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import jax
@@ -16,8 +16,10 @@ from turnax.algos.trajectory import Host
 from turnax.experiments.errors import UserError
 from turnax.experiments.files import read_json_object
 
+_HEAD, _EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Some files store these although they follow from the rest.
-_DERIVED = ("rotary_emb.inv_freq", "lm_head.weight")
+_DERIVED = ("rotary_emb.inv_freq", _HEAD)
 
 
 def read_weights(folder: Path, arch: Architecture) -> Variables:
@@ -26,6 +28,8 @@ def read_weights(folder: Path, arch: Architecture) -> Variables:
     variables = {"params": jax.tree.map(lambda x: np.empty(x.shape, np.float32), shapes)}
     missing = dict(_named(variables))
     for name, tensor in _tensors(folder):
+        if arch.tied_embeddings and name == _HEAD and _EMBEDDINGS in missing:
+            name = _EMBEDDINGS if not any(_tensors(folder, {_EMBEDDINGS})) else name
         if name not in missing:
             if not name.endswith(_DERIVED):
                 raise UserError(f"{folder} has a weight, {name}, that its config.json does not")
@@ -41,9 +45,17 @@ def read_weights(folder: Path, arch: Architecture) -> Variables:
     return variables
 
 
+def has_own_head(folder: Path) -> bool:
+    """Whether the folder stores an output layer that differs from its embeddings."""
+    if not any((folder / name).is_file() for name in (_SINGLE, _INDEX)):
+        return False
+    heads = (head for _, head in _tensors(folder, {_HEAD}))
+    return any(not np.array_equal(x, h) for h in heads for _, x in _tensors(folder, {_EMBEDDINGS}))
+
+
 def write_weights(folder: Path, variables: Variables) -> None:
     tensors = {name: np.ascontiguousarray(x) for name, x in _named(jax.device_get(variables))}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(tensors, folder / _SINGLE, metadata={"format": "pt"})
 
 
 def fingerprint(variables: Variables) -> str:
@@ -69,9 +81,8 @@ def _named(variables: Variables) -> Iterator[tuple[str, Host]]:
             yield f"model.layers.{i}.{module}.{kind}", layer
 
 
-def _tensors(folder: Path) -> Iterator[tuple[str, Host]]:
-    index = folder / "model.safetensors.index.json"
-    names = ["model.safetensors"]
+def _tensors(folder: Path, only: Collection[str] = ()) -> Iterator[tuple[str, Host]]:
+    index, names = folder / _INDEX, [_SINGLE]
     if not (folder / names[0]).is_file():
         if not index.is_file():
             raise UserError(f"{folder} has no model.safetensors. No other weight format is read.")
@@ -80,6 +91,7 @@ def _tensors(folder: Path) -> Iterator[tuple[str, Host]]:
         try:
             with safe_open(folder / name, framework="numpy") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dictionary)
-                    yield key, file.get_tensor(key)
+                    if key in only or not only:
+                        yield key, file.get_tensor(key)
         except (SafetensorError, OSError, TypeError) as error:
             raise UserError(f"cannot read {folder / name}: {error}") from None

@@ -15,7 +15,7 @@ from turnax.experiments.data.reading import read_rows
 from turnax.experiments.errors import UserError
 from turnax.experiments.evaluation.actions import difference
 from turnax.experiments.evaluation.intervals import Ratio, share
-from turnax.experiments.models.chat import Message, calls_as_text
+from turnax.experiments.models.template import Message, calls_as_text
 from turnax.experiments.release.subject import Subject
 
 FORMAT_VERSION = 1
@@ -64,9 +64,7 @@ def shadow(
 def _episodes(path: Path) -> Iterator[tuple[int, Conversation]]:
     for row in read_rows(path):
         if not isinstance(row.record, Conversation):
-            raise UserError(
-                f"{path}, line {row.line}: a shadow run needs episodes, not {row.shape}"
-            )
+            raise UserError(f"{row.where}: a shadow run needs episodes, not {row.shape}")
         yield row.line, row.record
 
 

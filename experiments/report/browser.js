@@ -26,7 +26,9 @@ function turn(episode, part) {
   const title = [`turn ${part.turn}`, `reward ${signed(part.reward)}`];
   if (part.advantage !== null) title.push(`advantage ${signed(part.advantage)}`);
   title.push(episode.trained ? `${part.tokens.length} tokens trained` : "not trained");
-  const tokens = part.tokens.map((text) => element("span", `token ${look}`, text));
+  if (part.calls) title.push(`calls ${part.calls.join(", ")}`);
+  const kind = (i) => (i < part.reasoning_tokens ? " reasoning" : "");
+  const tokens = part.tokens.map((text, i) => element("span", `token ${look}${kind(i)}`, text));
   return element("div", "turn agent", element("small", "", title.join(" · ")), element("pre", "", ...tokens));
 }
 

@@ -23,7 +23,7 @@ from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import EnvConfig, RolloutConfig
 from turnax.experiments.config.validation import checked
 from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe, suggestion
-from turnax.experiments.models.chat import Message
+from turnax.experiments.models.template import Message
 from turnax.experiments.plugins import is_plugin, load_plugin, parameters
 from turnax.experiments.redaction import redacted, secrets_in
 from turnax.experiments.rollout.symbols import symbol_view

@@ -67,8 +67,9 @@ def scripted_message(env: GuardedEnv, name: str, rng: np.random.Generator) -> st
 
 def _take_turn(episode: Episode, name: str, rng: np.random.Generator) -> None:
     text = scripted_message(episode.env, name, rng)
-    tokens = episode.dialogue.chat.turn({"role": "assistant", "content": text})
-    if len(tokens) > (limit := episode.dialogue.limits.turn_tokens):
+    dialogue = episode.dialogue
+    tokens = dialogue.chat.turn({"role": "assistant", "content": text}, dialogue.env.tools)
+    if len(tokens) > (limit := dialogue.limits.turn_tokens):
         raise UserError(
             f"a turn of the demonstrator {name!r} takes {len(tokens)} tokens, "
             f"and rollout.turn_tokens is {limit}"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turnax.algos.trajectory import End, Host, Trajectory
+from turnax.envs.turns import parse_turn, split_reasoning
 from turnax.experiments.analysis.transcript import spans
 from turnax.experiments.files import read_versioned, write_text
 from turnax.experiments.models.chat import Chat
@@ -63,7 +64,8 @@ def _episode(chat: Chat, batch: Groups, row: int) -> dict[str, Any]:
             parts.append({"text": _text(chat, tokens)} | ({"new_row": True} if restarts else {}))
             continue
         advantage = None if batch.advantages is None else batch.advantages[row, places[0]]
-        said = {"turn": turn + 1, "tokens": _pieces(chat, tokens)}
+        pieces = _pieces(chat, tokens)
+        said = {"turn": turn + 1, "tokens": pieces} | _parsed(chat, tokens, pieces)
         said |= {"reward": _number(episodes.rewards[row, turn]), "advantage": _number(advantage)}
         parts.append(said)
     metrics = {name: _number(values[row]) for name, values in episodes.metrics.items()}
@@ -77,6 +79,17 @@ def _episode(chat: Chat, batch: Groups, row: int) -> dict[str, Any]:
         "metrics": {name: value for name, value in metrics.items() if value},
         "parts": parts,
     }
+
+
+def _parsed(chat: Chat, tokens: list[int], pieces: list[str]) -> dict[str, Any]:
+    """How many of a turn's tokens are reasoning, and the tools that it calls."""
+    text = chat.decode(tokens)
+    size = len(split_reasoning(text)[0]) - len(chat.template.reasoning_start)
+    parsed = {
+        "reasoning_tokens": sum(end <= size for end in itertools.accumulate(map(len, pieces))),
+        "calls": [call.name for call in parse_turn(text).calls],
+    }
+    return {name: value for name, value in parsed.items() if value}
 
 
 def _text(chat: Chat, tokens: list[int]) -> str:

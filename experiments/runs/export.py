@@ -19,11 +19,19 @@ def export(run: str | Path, out: str | Path, *, checkpoint: str | None = None) -
     model, variables = trained_policy(RunFolder(Path(run)), checkpoint)
     config = json.loads(model.files["config.json"])
     config |= dict.fromkeys({"dtype"} | (config.keys() & {"torch_dtype"}), "float32")
+    # A model's own config may not list the token that its template, and so training, stops at.
+    end, generation = model.chat.end_id, json.loads(model.files.get("generation_config.json", "{}"))
+    stop_ids = [end, *sorted(model.chat.stop_ids - {end})]
+    configs = {
+        "config.json": config | {"eos_token_id": stop_ids if stop_ids[1:] else end},
+        "generation_config.json": generation | {"eos_token_id": stop_ids},
+    }
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with naming_disk_errors(out), atomic(out) as partial:
             model.write(partial)
-            (partial / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            for name, content in configs.items():
+                (partial / name).write_text(json.dumps(content, indent=2) + "\n")
             write_weights(partial, merge_adapters(model.arch, variables))
     except OSError as error:
         raise UserError(f"cannot write to {out}: {error.strerror}") from None

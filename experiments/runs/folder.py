@@ -9,7 +9,7 @@ import os
 import platform
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -108,9 +108,9 @@ class RunFolder:
         by_split = HELD_OUT if self.config().eval.split == "eval" else TRAINING_TASKS
         return str(self.info().get("evaluated_on", by_split))
 
-    def model(self) -> Model:
-        policy = self.config().policy
-        return read_model(self.path / "model").with_adapters(policy.lora_rank, policy.lora_alpha)
+    def model(self, template_kwargs: Mapping[str, Any] | None = None) -> Model:
+        policy, model = self.config().policy, read_model(self.path / "model", template_kwargs)
+        return model.with_adapters(policy.lora_rank, policy.lora_alpha)
 
     def describe(self, config: Config, info: dict[str, Any], model: Model | None) -> None:
         """Writes all but the metrics and the checkpoints.

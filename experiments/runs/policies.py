@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -15,9 +16,9 @@ from turnax.experiments.config.schema import TINY, Config, PolicyConfig
 from turnax.experiments.errors import UserError
 from turnax.experiments.files import atomic, remove
 from turnax.experiments.harness.tasks import Harness
-from turnax.experiments.models.chat import system_with_tools
 from turnax.experiments.models.hub import model_folder
 from turnax.experiments.models.model import Model, read_model, tiny_model
+from turnax.experiments.models.template import system_with_tools
 from turnax.experiments.models.tiny import tiny_files
 from turnax.experiments.models.weights import fingerprint, read_weights, write_weights
 from turnax.experiments.rollout.environments import TaskEnv
@@ -51,17 +52,19 @@ def load_policy(policy: PolicyConfig) -> tuple[Model, Variables]:
     if run.is_run:
         if "judge" in run.config().plan and policy.revision is None:
             _log.warning("warning: %s trained a judge, which is no longer a policy", policy.name)
-        model, variables = trained_policy(run, policy.revision)
+        model, variables = trained_policy(run, policy.revision, policy.chat_template_kwargs)
         return model.with_adapters(0, None), merge_adapters(model.arch, variables)
     folder = model_folder(policy.name, policy.revision)
-    model = read_model(folder)
+    model = read_model(folder, policy.chat_template_kwargs)
     return model, read_weights(folder, model.arch)
 
 
-def trained_policy(run: RunFolder, checkpoint: str | None = None) -> tuple[Model, Variables]:
+def trained_policy(
+    run: RunFolder, checkpoint: str | None = None, template_kwargs: Mapping[str, Any] | None = None
+) -> tuple[Model, Variables]:
     """The policy at the named checkpoint, or at the latest."""
     checkpoints = run.checkpoints()
-    at, model = checkpoints.find(checkpoint), run.model()
+    at, model = checkpoints.find(checkpoint), run.model(template_kwargs)
     return model, frozen_weights(run, model) | trained_weights(checkpoints, at, model.arch)
 
 
@@ -101,7 +104,7 @@ def frozen_weights(run: RunFolder, model: Model) -> Variables:
         names = map(str, reversed(other.checkpoints().positions()))
         bases = (load_policy(dataclasses.replace(policy, revision=name))[1] for name in names)
     else:
-        bases = [load_policy(policy)[1]]
+        bases = [read_weights(model_folder(policy.name, policy.revision), arch)]
     for base in bases:
         if fingerprint(base) == run.info().get("base_weights"):
             return base

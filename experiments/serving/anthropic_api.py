@@ -5,9 +5,11 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
+from turnax.experiments.data.fields import BadField, expect
 from turnax.experiments.data.json_rows import parse_json
-from turnax.experiments.data.messages import BadField, expect, read_message
-from turnax.experiments.models.chat import Message
+from turnax.experiments.data.messages import read_messages
+from turnax.experiments.data.tools import read_tools
+from turnax.experiments.models.template import Message
 from turnax.experiments.serving.exchange import (
     ApiError,
     Json,
@@ -19,6 +21,7 @@ from turnax.experiments.serving.exchange import (
     number,
     optional,
     stop_sequences,
+    unsupported,
 )
 
 _ERRORS = {
@@ -28,31 +31,50 @@ _ERRORS = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-_THOUGHTS = "thinking", "redacted_thinking"  # only an upstream writes these
+_DELTAS = "text", "thinking", "partial_json"
+_HONOURED = {"model", "messages", "system", "tools", "max_tokens", "temperature", "stop_sequences"}
+_HONOURED |= {"stream", "thinking"}
+_NO_EFFECT = {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"}
+_NO_EFFECT |= {"user_profile_id", "workspace_id"}
+_NEUTRAL: dict[str, list[Any]] = {"tool_choice": ["auto", "none"], "output_config": [{}]}
 
 
 def read_query(body: Json) -> Query:
-    given = expect(body.get("messages"), list, "messages", "a list of messages")
-    messages = [m for i, item in enumerate(given) for m in _messages(item, f"messages[{i}]")]
-    messages = conversation(messages)
-    if system := _text(body.get("system") or "", "system"):
-        messages.insert(0, {"role": "system", "content": system})
+    messages = conversation(_messages(body.get("messages"), "messages"))
+    if system := body.get("system"):
+        messages[:0] = _messages([{"role": "system", "content": system}], "system")
     tools = optional(body, "tools", list, "a list of tools") or []
+    choice, thinking = (
+        optional(body, k, dict, "an object") or {} for k in ("tool_choice", "thinking")
+    )
+    refused = unsupported(
+        body | {"tool_choice": choice.get("type")}, _HONOURED | _NO_EFFECT, _NEUTRAL
+    )
+    # Those of other types have schemas that only Anthropic's own models know.
+    kinds = (
+        expect(tool, dict, f"tools[{i}]", "a tool").get("type") for i, tool in enumerate(tools)
+    )
+    refused += [f"tools[{i}].type" for i, kind in enumerate(kinds) if kind not in (None, "custom")]
     return Query(
         model=optional(body, "model", str, "a name") or "",
         messages=messages,
-        tools=[_tool(tool, f"tools[{i}]") for i, tool in enumerate(tools)],
-        may_call=body.get("tool_choice") != {"type": "none"},
+        tools=read_tools(tools, "tools"),
+        may_call=choice.get("type") != "none",
+        parallel_calls=not choice.get("disable_parallel_tool_use"),
+        shows_reasoning=thinking.get("type") in ("enabled", "adaptive")
+        and thinking.get("display") != "omitted",
+        reasoning_tokens=number(thinking, "budget_tokens", int, 1),
         max_tokens=number(body, "max_tokens", int, 1),
         temperature=number(body, "temperature", float, 0, 2),
         stop=stop_sequences(body, "stop_sequences"),
         stream=bool(optional(body, "stream", bool, "true or false")),
+        unsupported=refused,
     )
 
 
 def response(query: Query, reply: Reply) -> Json:
-    text = reply.message["content"]
-    content = [{"type": "text", "text": text}] * bool(text) + _tool_uses(reply)
+    texts = {"thinking": reply.reasoning * query.shows_reasoning, "text": reply.content}
+    content = [_block(kind, text) for kind, text in texts.items() if text] + _tool_uses(reply)
     return (
         _head(query, reply.input_tokens, reply.output_tokens)
         | _ending(reply)
@@ -71,16 +93,18 @@ def error(error: ApiError) -> Json:
 
 
 def read_response(body: Json) -> Message:
-    return _messages({"role": "assistant", "content": body["content"]}, "the reply")[-1]
+    return conversation(
+        _messages([{"role": "assistant", "content": body["content"]}], "the reply")
+    )[0]
 
 
 def join_events(events: Iterable[Json]) -> Json:
     blocks: dict[int, Json] = {}
     for data in events:
         if data["type"] == "content_block_start":
-            blocks[data["index"]] = {"text": "", "partial_json": ""} | data["content_block"]
+            blocks[data["index"]] = dict.fromkeys(_DELTAS, "") | data["content_block"]
         elif data["type"] == "content_block_delta":
-            for key in ("text", "partial_json"):
+            for key in _DELTAS:
                 blocks[data["index"]][key] += data["delta"].get(key, "")
         elif data["type"] == "message_stop":
             for block in blocks.values():
@@ -91,64 +115,46 @@ def join_events(events: Iterable[Json]) -> Json:
 
 
 def _messages(value: Any, field: str) -> list[Message]:
-    """Each of a turn's tool results is a message of its own, before the turn's text."""
-    role = expect(value, dict, field, "a message").get("role")
-    if role not in ("user", "assistant", "system"):
-        raise BadField(f"{field}.role", "expected user or assistant")
-    results, calls, texts = [], [], []
-    for i, block in enumerate(_blocks(value.get("content"), f"{field}.content")):
-        where, kind = f"{field}.content[{i}]", block.get("type")
-        if kind == "tool_result" and role == "user":
-            result: Message = {"role": "tool", "content": _text(block.get("content") or "", where)}
-            result["tool_call_id"] = expect(block.get("tool_use_id"), str, where, "a tool_use_id")
-            results.append(result | ({"is_error": True} if block.get("is_error") else {}))
-        elif kind == "tool_use":
-            arguments = expect(block.get("input"), dict, f"{where}.input", "an object")
-            calls.append({"id": block.get("id"), "name": block.get("name"), "arguments": arguments})
-        elif kind not in _THOUGHTS:
-            texts.append(_text([block], where))
-    own = read_message({"role": role, "content": "\n".join(texts), "tool_calls": calls}, field)
-    return results + [own] * bool(texts or not results)
+    for i, message in enumerate(expect(value, list, field, "a list of messages")):
+        role = expect(message, dict, f"{field}[{i}]", "a message").get("role")
+        if role not in ("user", "assistant", "system"):
+            raise BadField(f"{field}[{i}].role", "expected user or assistant")
+        expect(message.get("content"), str | list, f"{field}[{i}].content", "text or blocks")
+    return read_messages(value, field, separator="\n")
 
 
-def _blocks(content: Any, field: str) -> list[Json]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    blocks = expect(content, list, field, "text or a list of blocks")
-    return [expect(block, dict, f"{field}[{i}]", "a block") for i, block in enumerate(blocks)]
-
-
-def _text(content: Any, field: str) -> str:
-    blocks = _blocks(content, field)
-    if others := [block.get("type") for block in blocks if block.get("type") != "text"]:
-        raise BadField(field, f"only text can be read here, not {str(others[0])[:40]!r}")
-    return "\n".join(expect(block.get("text"), str, f"{field}.text", "text") for block in blocks)
-
-
-def _tool(value: Any, field: str) -> Json:
-    tool = expect(value, dict, field, "a tool")
-    expect(tool.get("name"), str, f"{field}.name", "the tool's name")
-    keys = {"name": "name", "description": "description", "input_schema": "parameters"}
-    function = {new: tool[old] for old, new in keys.items() if old in tool}
-    return {"type": "function", "function": function}
+def _block(kind: str, text: str) -> Json:
+    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
 
 
 class _Stream:
     def __init__(self, query: Query) -> None:
-        self._query, self._has_text = query, False
+        self._query, self._blocks = query, list[str]()
 
     def start(self, input_tokens: int) -> str:
         return _event("message_start", message=_head(self._query, input_tokens, 0))
 
+    def reasoning(self, piece: str) -> str:
+        return self._add("thinking", piece) if self._query.shows_reasoning else ""
+
     def text(self, piece: str) -> str:
-        block = {"type": "text", "text": ""}
-        start = _event("content_block_start", index=0, content_block=block) * (not self._has_text)
-        self._has_text, delta = True, {"type": "text_delta", "text": piece}
-        return start + _event("content_block_delta", index=0, delta=delta)
+        return self._add("text", piece)
+
+    def _add(self, kind: str, piece: str) -> str:
+        events = ""
+        if kind not in self._blocks:
+            index, block = len(self._blocks), _block(kind, "")
+            events = self._close() + _event("content_block_start", index=index, content_block=block)
+            self._blocks.append(kind)
+        delta = {"type": f"{kind}_delta", kind: piece}
+        return events + _event("content_block_delta", index=len(self._blocks) - 1, delta=delta)
+
+    def _close(self) -> str:
+        return _event("content_block_stop", index=len(self._blocks) - 1) * bool(self._blocks)
 
     def end(self, reply: Reply) -> str:
-        events = [_event("content_block_stop", index=0)] * self._has_text
-        for index, use in enumerate(_tool_uses(reply), int(self._has_text)):
+        events = [self._close()]
+        for index, use in enumerate(_tool_uses(reply), len(self._blocks)):
             delta = {"type": "input_json_delta", "partial_json": json.dumps(use["input"])}
             events += [
                 _event("content_block_start", index=index, content_block=use | {"input": {}}),

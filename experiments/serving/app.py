@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from turnax.experiments.addresses import is_loopback
-from turnax.experiments.data.messages import BadField
+from turnax.experiments.data.fields import BadField
 from turnax.experiments.errors import UserError, describe
 from turnax.experiments.redaction import redacted
 from turnax.experiments.serving import anthropic_api, openai_api

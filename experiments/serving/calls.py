@@ -8,8 +8,8 @@ from typing import Protocol
 
 from starlette.responses import Response
 
+from turnax.experiments.data.fields import BadField, expect
 from turnax.experiments.data.json_rows import BadJSON, parse_json
-from turnax.experiments.data.messages import BadField, expect
 from turnax.experiments.redaction import redacted
 from turnax.experiments.serving.exchange import Api, Json
 from turnax.experiments.serving.recording import Recording

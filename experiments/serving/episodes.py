@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from turnax.algos.trajectory import LARGEST_REWARD, End
-from turnax.experiments.data.messages import BadField, expect
+from turnax.experiments.data.fields import BadField, expect
 from turnax.experiments.errors import suggestion
 from turnax.experiments.serving import store
 from turnax.experiments.serving.exchange import ApiError, Json

@@ -3,15 +3,25 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from turnax.experiments.data.messages import BadField, expect
-from turnax.experiments.models.chat import Message
+from turnax.envs.turns import parse_turn, split_reasoning
+from turnax.experiments.data.fields import BadField, expect
+from turnax.experiments.models.template import Message
 
 Json = dict[str, Any]
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256
+# Fields that change the sampled distribution, with the values at which they do not.
+SAMPLING: dict[str, list[Any]] = {
+    "top_p": [1],
+    "top_k": [0, -1],
+    "min_p": [0],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "repetition_penalty": [1],
+}
 _KEPT = "role", "content", "tool_calls", "tool_call_id", "is_error"
 
 
@@ -29,12 +39,16 @@ class Query:
     messages: list[Message]
     tools: list[Json]
     may_call: bool = True
+    parallel_calls: bool = True
+    shows_reasoning: bool = True
+    reasoning_tokens: int | None = None
     max_tokens: int | None = None
     temperature: float | None = None
     seed: int | None = None
     stop: Sequence[str] = ()
     stream: bool = False
     stream_usage: bool = False
+    unsupported: Sequence[str] = ()  # fields that ask for what a policy cannot do
 
 
 class Reply(NamedTuple):
@@ -44,11 +58,21 @@ class Reply(NamedTuple):
     was_cut: bool  # by a limit on tokens
     stop: str | None  # the query's stop sequence that ended it
 
+    @property
+    def reasoning(self) -> str:
+        return parse_turn(self.message["content"], may_be_opened=False).reasoning or ""
+
+    @property
+    def content(self) -> str:
+        return split_reasoning(self.message["content"], may_be_opened=False)[1]
+
 
 class Stream(Protocol):
     """The server-sent events of one reply."""
 
     def start(self, input_tokens: int) -> str: ...
+
+    def reasoning(self, piece: str) -> str: ...
 
     def text(self, piece: str) -> str: ...
 
@@ -83,6 +107,17 @@ def conversation(messages: Sequence[Message]) -> list[Message]:
     if not messages:
         raise BadField("messages", "there are none")
     return [{key: message[key] for key in _KEPT if key in message} for message in messages]
+
+
+def unsupported(body: Json, known: Collection[str], neutral: dict[str, list[Any]]) -> list[str]:
+    """The fields that are neither `known`, nor null, nor at a value that changes nothing."""
+    if body.get("temperature") == 0:  # these never remove the likeliest token
+        known = {*known, "top_p", "top_k", "min_p"}
+    return [
+        key[:40]
+        for key, value in body.items()
+        if key not in known and value not in [None, *(SAMPLING | neutral).get(key, ())]
+    ]
 
 
 def optional(body: Json, key: str, kind: type, description: str) -> Any:

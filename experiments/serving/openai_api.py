@@ -3,10 +3,13 @@
 import secrets
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from turnax.experiments.data.conversations import on_the_wire
-from turnax.experiments.data.messages import BadField, read_message, read_messages, read_tools
-from turnax.experiments.models.chat import Message
+from turnax.experiments.data.fields import BadField
+from turnax.experiments.data.messages import read_messages
+from turnax.experiments.data.tools import read_tools
+from turnax.experiments.models.template import Message
 from turnax.experiments.serving.exchange import (
     ApiError,
     Json,
@@ -18,9 +21,34 @@ from turnax.experiments.serving.exchange import (
     number,
     optional,
     stop_sequences,
+    unsupported,
 )
 
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HONOURED = {
+    "model",
+    "messages",
+    "tools",
+    "parallel_tool_calls",
+    "n",
+    "temperature",
+    "seed",
+    "stop",
+}
+_HONOURED |= {"max_tokens", "max_completion_tokens", "stream", "stream_options"}
+_NO_EFFECT = {"metadata", "user", "safety_identifier", "store", "service_tier", "prediction"}
+_NO_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+_NEUTRAL: dict[str, list[Any]] = {
+    "tool_choice": ["auto", "none"],
+    "function_call": ["none"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "logprobs": [False],
+    "logit_bias": [{}],
+    "functions": [[]],
+    "top_logprobs": [0],
+    "verbosity": ["medium"],
+}
 
 
 def read_query(body: Json) -> Query:
@@ -33,17 +61,21 @@ def read_query(body: Json) -> Query:
         messages=conversation(read_messages(body.get("messages"), "messages")),
         tools=read_tools(body.get("tools"), "tools"),
         may_call=body.get("tool_choice") != "none",
+        parallel_calls=optional(body, "parallel_tool_calls", bool, "true or false") is not False,
         max_tokens=limits[0] or limits[1],
         temperature=number(body, "temperature", float, 0, 2),
         seed=number(body, "seed", int, -(2**63), 2**64),
         stop=stop_sequences(body, "stop"),
         stream=bool(optional(body, "stream", bool, "true or false")),
         stream_usage=bool(options.get("include_usage")),
+        unsupported=unsupported(body, _HONOURED | _NO_EFFECT, _NEUTRAL),
     )
 
 
 def response(query: Query, reply: Reply) -> Json:
-    message = on_the_wire(reply.message)
+    message = on_the_wire(reply.message) | {"content": reply.content}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
     if "tool_calls" in message:
         message["content"] = message["content"] or None
     choice = {"index": 0, "message": message, "finish_reason": _reason(reply), "logprobs": None}
@@ -61,17 +93,17 @@ def error(error: ApiError) -> Json:
 
 
 def read_response(body: Json) -> Message:
-    return conversation([read_message(body["choices"][0]["message"], "the reply")])[0]
+    return conversation(read_messages([body["choices"][0]["message"]], "the reply"))[0]
 
 
 def join_events(events: Iterable[Json]) -> Json:
-    message: Json = {"role": "assistant", "content": "", "reasoning_content": ""}
+    message: Json = {"role": "assistant", "content": "", "reasoning_content": "", "reasoning": ""}
     calls: dict[int, Json] = {}
     choices = [choice for chunk in events for choice in chunk.get("choices") or ()]
     if not any(choice.get("finish_reason") for choice in choices):
         raise BadField("the reply", "its stream broke off")
     for delta in (choice.get("delta") or {} for choice in choices):
-        for key in ("content", "reasoning_content"):
+        for key in ("content", "reasoning_content", "reasoning"):
             message[key] += delta.get(key) or ""
         for part in delta.get("tool_calls") or ():
             call = calls.setdefault(part["index"], {"function": {"name": "", "arguments": ""}})
@@ -87,6 +119,9 @@ class _Stream:
 
     def start(self, input_tokens: int) -> str:
         return self._chunk({"role": "assistant", "content": ""})
+
+    def reasoning(self, piece: str) -> str:
+        return self._chunk({"reasoning_content": piece})
 
     def text(self, piece: str) -> str:
         return self._chunk({"content": piece})

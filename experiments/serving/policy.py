@@ -1,22 +1,24 @@
 """The policy as the one who answers requests."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 
 import numpy as np
 from starlette.responses import Response, StreamingResponse
 
 from turnax.algos.trajectory import End, Host
 from turnax.experiments import seeding
-from turnax.experiments.data.messages import BadField
+from turnax.experiments.data.fields import BadField
 from turnax.experiments.errors import UserError
-from turnax.experiments.models.chat import Message, calls_as_text
+from turnax.experiments.models.template import Message, calls_as_text
 from turnax.experiments.serving import replies
 from turnax.experiments.serving.calls import Call, json_response
-from turnax.experiments.serving.exchange import ApiError, Query, Reply, event
+from turnax.experiments.serving.exchange import SAMPLING, ApiError, Query, Reply, event
 from turnax.experiments.serving.recording import Recording, Tokens, Turn, history_after
 from turnax.experiments.serving.sampler import Job, Sampler
 
+_log = logging.getLogger(__name__)
 _LONGEST_TOKEN = 64  # characters, on average. A prompt that would need longer ones is not read
 
 
@@ -26,6 +28,7 @@ class Policy:
         added = self._chat.tokenizer.get_added_tokens_decoder().values()
         longest_added = max((len(token.content) for token in added), default=0)
         self._most_characters = _LONGEST_TOKEN * sampler.max_tokens + longest_added
+        self._overridden: set[str] = set()
 
     async def answer(self, call: Call) -> Response:
         query, recording = call.api.read_query(call.json()), call.recording or Recording()
@@ -33,6 +36,7 @@ class Policy:
             raise BadField(
                 "messages", "the last is the assistant's, and a turn cannot be begun for it"
             )
+        self._check_fields(query, in_a_run=recording.temperature is not None)
         number = recording.number(call.digest, call.is_retry)
         recording.models.add(query.model[:200])
         parent, unread = recording.find(query)
@@ -47,14 +51,15 @@ class Policy:
             self._sampler.submit(job)
             await asyncio.wrap_future(job.done)  # which is cancelled if the client leaves
             text, stop = replies.cut_at_stop(self._chat.decode(job.tokens), query.stop)
-            message = replies.as_message(text, query)
+            message, has_all_calls = replies.as_message(text, query)
             said, logp = np.array(job.tokens, np.int32), np.array(job.logp, np.float32)
             tokens, history = (
                 Tokens(context[len(before) :], said, logp, job.temperature),
                 history_after(query, message),
             )
             was_cut = not stop and job.tokens[-1] not in self._chat.stop_ids
-            turn = Turn(parent, unread, message, query.tools, history, tokens, not stop, was_cut)
+            is_whole = has_all_calls and not stop
+            turn = Turn(parent, unread, message, query.tools, history, tokens, is_whole, was_cut)
             recording.add(number, turn)
             return Reply(message, len(context), len(said), was_cut, stop)
 
@@ -73,6 +78,15 @@ class Policy:
 
     async def close(self) -> None:
         """The sampler is its owner's to stop."""
+
+    def _check_fields(self, query: Query, in_a_run: bool) -> None:
+        """A run decides how its turns are sampled, since it must know their log-probs."""
+        for field in query.unsupported:
+            if not (in_a_run and field in SAMPLING):
+                raise BadField(field, "this server cannot honour it. Leave it out of the request")
+            if field not in self._overridden:
+                _log.warning("the harness sets %s, but the run decides how to sample", field)
+                self._overridden.add(field)
 
     def _context(self, before: Host, unread: list[Message], query: Query) -> Host:
         room = self._sampler.max_tokens - len(before)
@@ -107,10 +121,13 @@ class Policy:
         sampler, chat = self._sampler, self._chat
 
         def stops_after(tokens: list[int]) -> bool:
-            text = chat.decode(tokens) if heard or query.stop else ""
+            is_spent = len(tokens) == query.reasoning_tokens
+            text = chat.decode(tokens) if heard or query.stop or is_spent else ""
             if heard:
                 heard(text)
-            return tokens[-1] in chat.stop_ids or any(stop in text for stop in query.stop)
+            if tokens[-1] in chat.stop_ids or (is_spent and replies.is_reasoning(text)):
+                return True
+            return replies.cut_at_stop(text, query.stop)[1] is not None
 
         def shared() -> int:
             try:
@@ -144,19 +161,24 @@ class Policy:
 async def _events(
     call: Call, query: Query, input_tokens: int, speak: Callable[..., Coroutine[None, None, Reply]]
 ) -> AsyncIterator[str]:
-    loop, stream, sent = asyncio.get_running_loop(), call.api.stream(query), ""
+    loop, stream, sent = asyncio.get_running_loop(), call.api.stream(query), [0, 0]
+
+    def news(*so_far: str) -> Iterator[str]:
+        for i, (text, send) in enumerate(zip(so_far, (stream.reasoning, stream.text), strict=True)):
+            if piece := text[sent[i] :]:
+                sent[i] = len(text)
+                yield send(piece)
+
     texts: asyncio.Queue[str | None] = asyncio.Queue()
     speaking = loop.create_task(speak(lambda x: loop.call_soon_threadsafe(texts.put_nowait, x)))
     speaking.add_done_callback(lambda _: texts.put_nowait(None))
     try:
         yield stream.start(input_tokens)
         while (text := await texts.get()) is not None:
-            if piece := replies.settled(text, query)[len(sent) :]:
-                sent += piece
-                yield stream.text(piece)
+            if events := "".join(news(*replies.settled(text, query))):
+                yield events
         reply = speaking.result()
-        rest = reply.message["content"][len(sent) :]
-        yield (stream.text(rest) if rest else "") + stream.end(reply)
+        yield "".join(news(reply.reasoning, reply.content)) + stream.end(reply)
     except ApiError as error:
         yield event(call.api.error(error), "error")
     finally:

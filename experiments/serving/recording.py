@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turnax.algos.trajectory import End, Host
+from turnax.envs.turns import split_reasoning
 from turnax.experiments.data.conversations import Conversation, untrained
-from turnax.experiments.models.chat import Message
+from turnax.experiments.models.template import Message
 from turnax.experiments.rollout.played import PROMPT_TOO_LONG
 from turnax.experiments.serving.exchange import ApiError, Json, Query
 
@@ -201,7 +202,8 @@ def histories(tools: Sequence[Json], messages: Sequence[Message]) -> Iterator[st
     digest = hashlib.sha256(json.dumps(tools, sort_keys=True).encode())
     for message in messages:
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        digest.update(
-            json.dumps([message["role"], message["content"], calls], sort_keys=True).encode()
-        )
+        content = message["content"]
+        if message["role"] == "assistant":  # most harnesses do not send the reasoning back
+            content = split_reasoning(content, may_be_opened=False)[1]
+        digest.update(json.dumps([message["role"], content, calls], sort_keys=True).encode())
         yield digest.hexdigest()

@@ -1,51 +1,50 @@
-"""What a policy's text says: content, tool calls, and where a stop sequence cuts it."""
+"""A policy's text as a reply: its tool calls, and where a stop sequence cuts it."""
 
 import re
 import secrets
 from collections.abc import Sequence
 
-from turnax.envs.messages import MessageError, ToolRequest, read_message
-from turnax.experiments.models.chat import Message
-from turnax.experiments.serving.exchange import Json, Query
-
-# In tags, or else bare: from the start of a line to the end of the text, or of that line.
-_TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_TO_THE_END = re.compile(r"^[ \t]*(\{.*)", re.DOTALL | re.MULTILINE)
-_A_LINE = re.compile(r"^[ \t]*(\{.*)$", re.MULTILINE)
+from turnax.envs.turns import END_THINK, THINK, parse_turn, split_reasoning
+from turnax.experiments.models.template import Message, tool_call
+from turnax.experiments.serving.exchange import Query
 
 
-def as_message(text: str, query: Query) -> Message:
-    """What does not parse as a call stays text, for the harness to object to."""
-    for pattern in (_TAGGED, _TO_THE_END, _A_LINE) if query.tools and query.may_call else ():
-        found = [(m, call) for m in pattern.finditer(text) if (call := _call(m[1]))]
-        if found:
-            for match, _ in reversed(found):
-                text = text[: match.start()] + text[match.end() :]
-            calls = [call for _, call in found]
-            return {"role": "assistant", "content": text.rstrip(), "tool_calls": calls}
-    return {"role": "assistant", "content": text}
+def as_message(text: str, query: Query) -> tuple[Message, bool]:
+    """The turn, and whether it holds all that was sampled.
+
+    What is not a well-formed call of an offered tool stays text, for the harness to object to.
+    """
+    names = [tool["function"]["name"] for tool in query.tools] if query.may_call else []
+    turn = parse_turn(text, names, may_be_opened=False)  # `Chat.decode` has put back any `<think>`
+    thought = split_reasoning(text, may_be_opened=False)[0]
+    kept = turn.calls[: None if query.parallel_calls else 1]
+    calls = [{"id": f"call_{secrets.token_hex(8)}"} | tool_call(*call[:2]) for call in kept]
+    message: Message = {"role": "assistant", "content": thought + turn.content}
+    return message | ({"tool_calls": calls} if calls else {}), kept == turn.calls
 
 
 def cut_at_stop(text: str, stops: Sequence[str]) -> tuple[str, str | None]:
-    place, stop = min(((text.find(s), s) for s in stops if s in text), default=(len(text), None))
+    """A stop sequence is meant for the answer, so one inside the reasoning does not count."""
+    start = len(split_reasoning(text, may_be_opened=False)[0].rstrip())
+    found = ((text.find(stop, start), stop) for stop in stops if stop in text[start:])
+    place, stop = min(found, default=(len(text), None))
     return text[:place], stop
 
 
-def settled(text: str, query: Query) -> str:
-    """The start of an unfinished text that its content will begin with, however it goes on."""
+def is_reasoning(text: str) -> bool:
+    """Whether an unfinished text has not yet closed its reasoning."""
+    return text.lstrip().startswith(THINK) and END_THINK not in text
+
+
+def settled(text: str, query: Query) -> tuple[str, str]:
+    """The starts of an unfinished text's reasoning and content, however it goes on."""
     text = cut_at_stop(text.rstrip("\ufffd"), query.stop)[0]  # a character may span tokens
-    for stop in query.stop:
-        begun = max(size for size in range(len(stop)) if text.endswith(stop[:size]))
+    if THINK.startswith(text.lstrip()):
+        return "", ""
+    for ending in [END_THINK] if is_reasoning(text) else query.stop:
+        begun = max(size for size in range(len(ending)) if text.endswith(ending[:size]))
         text = text[: len(text) - begun]
-    return re.split("[{<]", text)[0].rstrip() if query.tools else text.rstrip()
-
-
-def _call(text: str) -> Json | None:
-    try:
-        said = read_message(text)
-    except MessageError:
-        return None
-    if not (isinstance(said, ToolRequest) and isinstance(said.arguments, dict)) or said.chatter:
-        return None
-    function = {"name": said.name, "arguments": said.arguments}
-    return {"id": f"call_{secrets.token_hex(8)}", "type": "function", "function": function}
+    thought, content = split_reasoning(text, may_be_opened=False)
+    if query.tools:  # beside a call, the content loses the space around it
+        content = "" if content[:1].isspace() else re.split(r"[{<\[]", content)[0]
+    return parse_turn(thought).reasoning or "", content.rstrip()

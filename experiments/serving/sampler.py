@@ -208,7 +208,7 @@ class Sampler:
             if len(prefix) == len(self.prefix):
                 return
             self.engine.close()
-            prefix = prefix[: len(self.model.chat.up_to_control(prefix.tolist()))]
+            prefix = prefix[: len(self.model.chat.stable_start(prefix.tolist()))]
             prefix = prefix if self._prefixes + 1 < _MOST_PREFIXES else prefix[:0]
         self._open(self._use_prefix(np.array(prefix, np.int32)))
         self._waiting.extendleft(job for job, _ in self._speaking.values())

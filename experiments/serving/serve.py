@@ -33,7 +33,13 @@ with needing_extra("serve", "the server"):
     from turnax.experiments.serving.upstream import Upstream
 
 UPSTREAM_KEY_VARIABLE = "TURNAX_UPSTREAM_KEY"
-_SETTINGS = "devices", "precision", "policy.revision", "rollout.parallel"
+_SETTINGS = (
+    "devices",
+    "precision",
+    "policy.revision",
+    "policy.chat_template_kwargs",
+    "rollout.parallel",
+)
 _LIMITS = "rollout.max_turns", "rollout.max_tokens", "rollout.turn_tokens"
 
 _log = logging.getLogger(__name__)
@@ -72,7 +78,8 @@ def serve(
         raise UserError(f"the timeout must be above 0, not {timeout}")
     changes, key = parse_overrides(overrides), server_key(host, KEY_VARIABLE)
     allowed = _LIMITS[:1] if upstream else (*_LIMITS, *_SETTINGS)
-    if fixed := [name for name in flatten(changes) if name not in allowed]:
+    given = (".".join(name.split(".")[:2]) for name in flatten(changes))
+    if fixed := [name for name in given if name not in allowed]:
         raise UserError(f"{fixed[0]} has no effect here. The server reads {', '.join(allowed)}.")
     named = {"name": str(policy or TINY)} | changes.get("policy", {})
     config = from_dict(changes | {"policy": named, "algo": {"name": "sft"}})
@@ -119,7 +126,7 @@ def _sampler(config: Config) -> tuple[Sampler, Variables, str]:
     devices, run = choose_devices(config.devices), RunFolder(Path(config.policy.name))
     if run.is_run:
         version = str(run.checkpoints().find(config.policy.revision))
-        model, variables = policies.trained_policy(run, version)
+        model, variables = policies.trained_policy(run, version, config.policy.chat_template_kwargs)
     else:
         model, variables = policies.load_policy(config.policy)
         version = fingerprint(variables)

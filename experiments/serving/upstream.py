@@ -16,7 +16,7 @@ from starlette.responses import Response, StreamingResponse
 
 from turnax.experiments.addresses import checked_url, is_loopback_url, key_variable_of
 from turnax.experiments.errors import UserError, describe
-from turnax.experiments.models.chat import Message
+from turnax.experiments.models.template import Message
 from turnax.experiments.redaction import redacted
 from turnax.experiments.serving import store
 from turnax.experiments.serving.calls import Call, json_object

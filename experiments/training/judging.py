@@ -16,7 +16,7 @@ from turnax.envs.task_sets import digest
 from turnax.experiments import hosts, seeding
 from turnax.experiments.data.conversations import Conversation, is_trained
 from turnax.experiments.data.examples import common_start
-from turnax.experiments.data.reading import read_rows
+from turnax.experiments.data.reading import rows_to_train
 from turnax.experiments.errors import UserError
 from turnax.experiments.judge.quality import quality
 from turnax.experiments.judge.verdicts import Reader, case_in, case_of
@@ -119,8 +119,8 @@ class JudgeStage:
 def read_cases(path: str, model: Model) -> list[Case]:
     """A share of the prompts is held out, with all their episodes, and so are held-out tasks."""
     cases = []
-    for row in read_rows(Path(path)):
-        record, where = row.record, f"{path}, line {row.line}"
+    for row in rows_to_train(Path(path), also_used=("success", "task", "split")):
+        record, where = row.record, row.where
         if not isinstance(record, Conversation) or record.extra.get("success") not in (True, False):
             raise UserError(f"{where}: a judge needs conversations with success, true or false")
         tokens = case_in(model.chat, record)

@@ -154,10 +154,6 @@ def test_a_failed_conversion_writes_nothing(tmp_path):
         (changed(1, content=3), r"messages\[1\].content: expected text"),
         (changed(1, content=[{"type": "image_url"}]), r"content\[0\].type: only text"),
         (changed(4, content=..., output="hi"), r"messages\[4\].output: a message's text"),
-        (
-            {"question": "?", "chosen": "It is a", "rejected": "It is b"},
-            "question: a pair's prompt",
-        ),
         (changed(4, weight=0.5), r"messages\[4\].weight"),
         (
             changed(2, tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),

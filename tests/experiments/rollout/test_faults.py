@@ -12,7 +12,7 @@ import pytest
 from support.runs import TOY, TOYS, agent_and_weights, toy_config
 from turnax.algos.trajectory import End
 from turnax.experiments import UserError, compare, evaluate, load_config, train, write_report
-from turnax.experiments.models.chat import Chat
+from turnax.experiments.models.control_tokens import ControlTokens
 from turnax.experiments.plugins import load_plugin
 from turnax.experiments.rollout.request import Request
 from turnax.experiments.rollout.sources import open_setting
@@ -96,9 +96,9 @@ def test_an_exit_in_an_environment_is_an_error(tmp_path, capsys, factory):
 
 
 def test_a_huge_observation_is_neither_tokenised_nor_kept(monkeypatch):
+    sizes, encode = [], ControlTokens.encode
+    monkeypatch.setattr(ControlTokens, "encode", lambda *x: sizes.append(len(x[1])) or encode(*x))
     agent, variables = agent_and_weights(toy_config("Ascii"))
-    sizes, encode = [], Chat._encode
-    monkeypatch.setattr(Chat, "_encode", lambda *x: sizes.append(len(x[1])) or encode(*x))
     step = load_plugin(f"{TOYS}:Ascii").step
     flood = lambda *x: ("word " * 2_000_000, *step(*x)[1:])  # noqa: E731
     monkeypatch.setattr(load_plugin(f"{TOYS}:Ascii"), "step", flood)
