@@ -5,7 +5,8 @@ env:
   horizon: 20
 steps: 40
 sft:
-  steps: 300
+  # With fewer, some seeds have not learned to copy the root cause, and RL ends in a loop of verify.
+  steps: 600
   batch_size: 16
 rl:
   tasks: 16
