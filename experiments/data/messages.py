@@ -70,7 +70,8 @@ def read_messages(
 def _order_results(messages: list[Message]) -> None:
     """Chat templates show no ids, so a model can tell only by its place what a result answers."""
     for i, message in enumerate(messages):
-        ids = [call["id"] for call in message.get("tool_calls", ())]
+        if len(ids := [call["id"] for call in message.get("tool_calls", ())]) < 2:
+            continue
         places = {str(call_id): place for place, call_id in enumerate(ids)}
         results = messages[i + 1 : i + 1 + len(ids)]
         if len(places) == len(ids) and all(str(m.get("tool_call_id")) in places for m in results):
@@ -163,8 +164,11 @@ def _add_written_calls(turn: _Turn, value: Any, field: str, parent: Fields) -> N
 
 
 def _add_parts(turn: _Turn, value: Any, field: str, parent: Fields) -> None:
-    parts = [value] if isinstance(value, str) else value
-    for i, item in enumerate(expect(parts, list, field, "text or a list of parts")):
+    if isinstance(value, str):
+        turn.texts.append(value)
+        turn.parts_trained.add(None)
+        return
+    for i, item in enumerate(expect(value, list, field, "text or a list of parts")):
         item = {"text": item} if isinstance(item, str) else item
         part = Fields(item, f"{field}[{i}]", "text", parent)
         turn.parts_trained.add(_switch(part))
