@@ -4,6 +4,8 @@ Rewards are `[groups, G]`. `valid` marks the rollouts that count. The rest (lost
 environment error, say) enter no statistic and get an advantage of 0.
 """
 
+from collections.abc import Callable
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -95,6 +97,16 @@ def turn_advantages(
 
     _, advantages = jax.lax.scan(step_back, jnp.zeros_like(by_turn[0]), by_turn, reverse=True)
     return jnp.moveaxis(advantages, 0, -1)
+
+
+# What `algo.advantage` may name. A function that is added here needs no other change.
+ADVANTAGES: dict[str, Callable[..., jax.Array]] = {
+    "grpo": grpo_advantages,
+    "rloo": rloo_advantages,
+    "passk": passk_advantages,
+    "analytic_passk": analytic_passk_advantages,
+    "turn": turn_advantages,
+}
 
 
 def _checked(rewards: ArrayLike, valid: ArrayLike | None) -> tuple[jax.Array, jax.Array]:

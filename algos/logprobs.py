@@ -32,7 +32,7 @@ def tree_scores(
     hidden, _ = forward(arch, variables, _inputs(tree), prefix)
     hidden = hidden.reshape(-1, arch.width)[tree.source] / temperature
     table = unembedding(arch, variables)
-    scores = token_logprobs(hidden, table, tree.target, tree.num_targets, arch.arithmetic)
+    scores = token_logprobs(hidden, table, tree.target, tree.num_targets, arch.compute)
     where = jnp.take(packed.target_index, tree.rows, axis=0, fill_value=0)
     return tree.rows, Scores(*(x[where] for x in scores))
 

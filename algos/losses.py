@@ -4,6 +4,7 @@ Token arrays are `[rows, tokens]`; `advantages` is that or `[rows]`. In the form
 the current, sampling-time and reference log-probs, and ρ = exp(x − o). Only x carries gradient.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 import chex
@@ -75,6 +76,14 @@ def gspo_loss(
     log_ratio = stop_gradient(log_u) + (log_ratio - stop_gradient(log_ratio))
     ratio = jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_ROW_RATIO))
     return _pessimistic(ratio, _per_token(advantages, ratio), eps_low, eps_high)
+
+
+# What `algo.loss` may name. A function that is added here needs no other change.
+LOSSES: dict[str, Callable[..., jax.Array]] = {
+    "clipped": clipped_loss,
+    "cispo": cispo_loss,
+    "gspo": gspo_loss,
+}
 
 
 def kl_penalty(logp: ArrayLike, ref_logp: ArrayLike, *, estimator: KLEstimator = "k2") -> jax.Array:

@@ -14,8 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnax.algos.trajectory import Host
-
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
@@ -32,24 +30,24 @@ class Packing:
 class Tree(NamedTuple):
     """One micro-batch. Node j is an ancestor of node i ≥ j if `first[i] <= last[j]`."""
 
-    tokens: Host  # [nodes]
-    depth: Host  # [nodes]
-    first: Host  # [nodes] the first and ...
-    last: Host  # [nodes] ... the last of the micro-batch's rows that pass through the node
-    path: Host  # [blocks, T] the ancestors of each block's first node, by depth
-    source: Host  # [nodes] for each trained node, its parent ...
-    target: Host  # [nodes] ... and its token
-    num_targets: Host  # []
-    rows: Host  # [R] the batch's rows that are here, then an index past the last row
+    tokens: np.ndarray  # [nodes]
+    depth: np.ndarray  # [nodes]
+    first: np.ndarray  # [nodes] the first and ...
+    last: np.ndarray  # [nodes] ... the last of the micro-batch's rows that pass through the node
+    path: np.ndarray  # [blocks, T] the ancestors of each block's first node, by depth
+    source: np.ndarray  # [nodes] for each trained node, its parent ...
+    target: np.ndarray  # [nodes] ... and its token
+    num_targets: np.ndarray  # []
+    rows: np.ndarray  # [R] the batch's rows that are here, then an index past the last row
 
 
 class Packed(NamedTuple):
     trees: Tree  # with a first axis of micro-batches
-    num_trees: Host  # [] how many of those are in use
-    target_index: Host  # [rows, T] the place of each trained token among its tree's targets
+    num_trees: np.ndarray  # [] how many of those are in use
+    target_index: np.ndarray  # [rows, T] the place of each trained token among its tree's targets
 
 
-def pack(tokens: Host, trained: Host, packing: Packing) -> Packed:
+def pack(tokens: np.ndarray, trained: np.ndarray, packing: Packing) -> Packed:
     """Packs `[rows, T]` tokens, each row as far as its last `trained` token."""
     rows, width = tokens.shape
     together = packing.together
@@ -87,7 +85,9 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def _split(length: Host, shared: Host, max_rows: int, packing: Packing) -> Iterator[slice]:
+def _split(
+    length: np.ndarray, shared: np.ndarray, max_rows: int, packing: Packing
+) -> Iterator[slice]:
     """Cuts the sorted rows into runs that each fill a micro-batch."""
     start = 0
     while start < len(length):
@@ -114,7 +114,9 @@ def _blank_tree(packing: Packing, width: int, max_rows: int, num_rows: int) -> T
     )
 
 
-def _grow(tree: Tree, tokens: Host, trained: Host, shared: Host, block: int) -> Host:
+def _grow(
+    tree: Tree, tokens: np.ndarray, trained: np.ndarray, shared: np.ndarray, block: int
+) -> np.ndarray:
     """Fills a blank tree in place, and returns its rows' `target_index`."""
     present = tokens >= 0
     new = present & (np.arange(tokens.shape[1]) >= shared[:, None])

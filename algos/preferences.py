@@ -5,6 +5,8 @@ log-prob minus the reference's. A side scores h = Σ w · log-ratio. With z = β
 h_rejected) and label smoothing λ, the loss is −(1 − λ) log σ(z) − λ log σ(−z).
 """
 
+from collections.abc import Callable
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -60,6 +62,9 @@ def dpo_loss_of_turns(
     """DPO with DMPO's arguments, which are what the trainer gives every pair loss."""
     sides = chosen_logratio, rejected_logratio, chosen_turn >= 0, rejected_turn >= 0
     return dpo_loss(*sides, beta=beta, label_smoothing=label_smoothing)
+
+
+PAIR_LOSSES: dict[str, Callable[..., jax.Array]] = {"dpo": dpo_loss_of_turns, "dmpo": dmpo_loss}
 
 
 def _turn_weights(turn: ArrayLike, gamma: jax.Array) -> jax.Array:

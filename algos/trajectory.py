@@ -2,13 +2,11 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
-Host = NDArray[Any]  # an array in host memory
 LARGEST_REWARD = 1e18  # float32 can square that
 
 
@@ -29,30 +27,30 @@ class Trajectory(NamedTuple):
     end to end, so whatever sums along that axis sums over the episode.
     """
 
-    prefix: Host  # [P] what every row starts with; the rest describes what follows it
-    tokens: Host  # [episodes, R × T] anything past a row's `length`
-    length: Host  # [episodes, R]
-    logp: Host  # [episodes, R × T] of each sampled token, at the sampling temperature; else 0
-    turn: Host  # [episodes, R × T] the turn of each sampled token; −1 elsewhere
-    rewards: Host  # [episodes, turns]
-    success: Host  # [episodes] the verifier's verdict
-    end: Host  # [episodes] an `End`
-    task: Host  # [episodes]
-    truncated_turns: Host  # [episodes] how many of its turns a token limit cut short
-    metrics: dict[str, Host]  # [episodes] each; NaN where an episode did not report one
+    prefix: np.ndarray  # [P] what every row starts with; the rest describes what follows it
+    tokens: np.ndarray  # [episodes, R × T] anything past a row's `length`
+    length: np.ndarray  # [episodes, R]
+    logp: np.ndarray  # [episodes, R × T] of each sampled token, at the sampling temperature; else 0
+    turn: np.ndarray  # [episodes, R × T] the turn of each sampled token; −1 elsewhere
+    rewards: np.ndarray  # [episodes, turns]
+    success: np.ndarray  # [episodes] the verifier's verdict
+    end: np.ndarray  # [episodes] an `End`
+    task: np.ndarray  # [episodes]
+    truncated_turns: np.ndarray  # [episodes] how many of its turns a token limit cut short
+    metrics: dict[str, np.ndarray]  # [episodes] each; NaN where an episode did not report one
 
     @property
-    def valid(self) -> Host:
+    def valid(self) -> np.ndarray:
         return np.asarray(self.end != End.ENV_ERROR)
 
     @property
-    def returns(self) -> Host:
+    def returns(self) -> np.ndarray:
         # Summed in float32, the same rewards in another order could differ in the last bit, and
         # GRPO's division by the standard deviation would turn that into an advantage.
         return np.asarray(self.rewards.sum(-1, dtype=np.float64), np.float32)
 
     @property
-    def num_turns(self) -> Host:
+    def num_turns(self) -> np.ndarray:
         return np.asarray(self.turn.max(-1) + 1)
 
     @property
@@ -64,7 +62,7 @@ class Trajectory(NamedTuple):
         width, lengths = self.row_width, enumerate(self.length[episode].tolist())
         return [range(i * width, i * width + length) for i, length in lengths if length]
 
-    def take(self, index: Host) -> "Trajectory":
+    def take(self, index: np.ndarray) -> "Trajectory":
         """The episodes that an index array or a mask selects."""
         taken: Trajectory = jax.tree.map(lambda x: x[index], self._replace(prefix=None))  # type: ignore[arg-type]
         return taken._replace(prefix=self.prefix)
@@ -90,7 +88,7 @@ def _widened(part: Trajectory, rows: int, prefix: int) -> Trajectory:
     """With that many rows, into which all but the start of its prefix has moved."""
     moved, more = part.prefix[prefix:], [(0, 0), (0, rows - part.length.shape[1])]
 
-    def widen(x: Host, start: Host | int, fill: int) -> Host:
+    def widen(x: np.ndarray, start: np.ndarray | int, fill: int) -> np.ndarray:
         x = x.reshape(*part.length.shape, part.row_width)
         x = np.pad(x, [*more, (len(moved), 0)], constant_values=fill)
         x[..., : len(moved)] = start

@@ -26,7 +26,7 @@ class Turn(NamedTuple):
     forbidden: Amount = False
 
 
-class Episode(NamedTuple):
+class EpisodeState(NamedTuple):
     state: Any
     events: Events  # so far
     paid: jax.Array
@@ -38,17 +38,19 @@ class Episode(NamedTuple):
 
 def begin(
     env: Environment, task: Any, seed: jax.Array, training_step: Amount
-) -> tuple[Episode, jax.Array]:
+) -> tuple[EpisodeState, jax.Array]:
     """The start of an episode, and its first observation."""
     state, observation = env.reset(task, jax.random.key(seed))
     zero, call = jnp.float32(0), Call(jnp.int32(0), jnp.zeros(env.max_parameters, jnp.int32))
     blank = jax.tree.map(lambda _: zero, jax.eval_shape(env.step, state, call))
     events, no = blank.events._replace(training_step=zero + training_step), jnp.bool(False)
     audit = blank.audit | dict.fromkeys(_audit(Turn(call), no, no), zero)
-    return Episode(state, events, zero, audit, no, zero, no), jnp.append(observation, ABSENT)
+    return EpisodeState(state, events, zero, audit, no, zero, no), jnp.append(observation, ABSENT)
 
 
-def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, jax.Array, jax.Array]:
+def advance(
+    env: Environment, episode: EpisodeState, turn: Turn
+) -> tuple[EpisodeState, jax.Array, jax.Array]:
     """Plays a turn, and returns the episode, the observation and the reward.
 
     A turn is paid the change in the episode's reward, so the return is right wherever the episode
@@ -61,7 +63,7 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
     if env.idle_tool is not None:
         call, moves = call._replace(tool=jnp.where(acts, call.tool, env.idle_tool)), live
     state, observation, happened, done, noted = env.step(episode.state, call)
-    said = Events(
+    counted = Events(
         turns=1,
         calls=acts & (happened.answers == 0),
         malformed=turn.error == MALFORMED,
@@ -74,7 +76,7 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
     )
     events = jax.tree.map(
         lambda total, a, b: total + moves * jnp.float32(a) + live * jnp.float32(b),
-        *(episode.events, happened, said),
+        *(episode.events, happened, counted),
     )
     refused = happened.failed_calls, happened.disallowed_calls, happened.unconfirmed_writes
     erred = ~acts | jnp.array([*refused, noted.get("bad_arguments", 0)]).any()
@@ -84,7 +86,7 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
         for name, total in episode.audit.items()
     }
     due = jnp.round(jnp.float32(env.reward(events).value) / _CENT) * _CENT
-    new = Episode(
+    new = EpisodeState(
         state=jax.tree.map(lambda new, old: jnp.where(moves, new, old), state, episode.state),
         events=events,
         paid=due,
@@ -96,11 +98,11 @@ def advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, ja
     return new, jnp.append(jnp.where(moves, observation, ABSENT), turn.error), due - episode.paid
 
 
-def is_over(env: Environment, episode: Episode) -> jax.Array:
+def is_over(env: Environment, episode: EpisodeState) -> jax.Array:
     return jnp.logical_or(episode.terminated, episode.events.turns >= env.max_turns)
 
 
-def judge(env: Environment, episode: Episode) -> tuple[jax.Array, dict[str, jax.Array]]:
+def verify(env: Environment, episode: EpisodeState) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The verifier's verdict and the metrics, were the episode to end now. NaN is no value."""
     (success, metrics), events = env.verify(episode.state), episode.events
     metrics = metrics | {"valid_calls": 1 - episode.bad_calls / jnp.maximum(events.turns, 1)}

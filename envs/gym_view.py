@@ -11,7 +11,7 @@ import numpy as np
 
 from turnax.envs import text
 from turnax.envs.declaration import Call, Environment
-from turnax.envs.episode import Episode, Turn, advance, begin, is_over, judge
+from turnax.envs.episode import EpisodeState, Turn, advance, begin, is_over, verify
 from turnax.envs.text_env import BaseEnv
 
 
@@ -26,7 +26,7 @@ class GymView(BaseEnv):
         self.demonstrators = {
             name: functools.partial(self._demonstrate, name) for name in env.demonstrators
         }
-        self.episode: Episode | None = None
+        self.episode: EpisodeState | None = None
         if space := env.space:
             self.get_task = lambda split, index: space.content(env.tasks[split], index)
             self.check_task, self.mutate_task, self.task_key = space.check, space.mutate, space.key
@@ -59,7 +59,7 @@ class GymView(BaseEnv):
         call = _demonstrate(self.declaration, name, self._current().state, seed)
         return text.call_text(self.declaration, int(call.tool), call.arguments.tolist())
 
-    def _current(self) -> Episode:
+    def _current(self) -> EpisodeState:
         if self.episode is None:
             raise gymnasium.error.ResetNeeded("call reset() first")
         return self.episode
@@ -69,10 +69,12 @@ _begin = jax.jit(begin, static_argnums=0)
 
 
 @jax.jit(static_argnums=0)
-def _advance(env: Environment, episode: Episode, turn: Turn) -> tuple[Episode, jax.Array, Any]:
+def _advance(
+    env: Environment, episode: EpisodeState, turn: Turn
+) -> tuple[EpisodeState, jax.Array, Any]:
     """Its numbers come as one array, under the metrics' names, since each fetch takes time."""
     episode, observation, reward = advance(env, episode, turn)
-    success, metrics = judge(env, episode)
+    success, metrics = verify(env, episode)
     numbers = reward, episode.terminated, is_over(env, episode), success, *metrics.values()
     return episode, observation, {tuple(metrics): jnp.array(numbers, jnp.float32)}
 

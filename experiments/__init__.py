@@ -7,44 +7,44 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from turnax.experiments.comparison.compare import compare as compare
     from turnax.experiments.config.loading import load_config as load_config
     from turnax.experiments.config.schema import Config as Config
+    from turnax.experiments.core.errors import UserError as UserError
     from turnax.experiments.data.checking import check_data as check_data
     from turnax.experiments.data.checking import convert_data as convert_data
-    from turnax.experiments.env_check.report import check_env as check_env
-    from turnax.experiments.errors import UserError as UserError
-    from turnax.experiments.harness.client import Rollout as Rollout
-    from turnax.experiments.release.evaluate import evaluate as evaluate
-    from turnax.experiments.release.shadow import shadow as shadow
-    from turnax.experiments.report.page import write_report as write_report
+    from turnax.experiments.evaluation.evaluate import evaluate as evaluate
+    from turnax.experiments.evaluation.shadow import shadow as shadow
     from turnax.experiments.runs.export import export as export
     from turnax.experiments.runs.metrics_log import read_metrics as read_metrics
-    from turnax.experiments.self_test.running import selftest as selftest
-    from turnax.experiments.serving.serve import serve as serve
-    from turnax.experiments.sweeps.running import sweep as sweep
+    from turnax.experiments.runs.report.page import write_report as write_report
+    from turnax.experiments.runs.serve import serve as serve
+    from turnax.experiments.serving.harness.client import Rollout as Rollout
+    from turnax.experiments.studies.comparison.compare import compare as compare
+    from turnax.experiments.studies.selftest.running import selftest as selftest
+    from turnax.experiments.studies.sweeps.running import sweep as sweep
+    from turnax.experiments.tasks.checks.report import check_env as check_env
     from turnax.experiments.training.collect import collect as collect
     from turnax.experiments.training.loop import train as train
 
 _HOMES = {
     "Config": "config.schema",
-    "Rollout": "harness.client",
-    "UserError": "errors",
+    "Rollout": "serving.harness.client",
+    "UserError": "core.errors",
     "check_data": "data.checking",
-    "check_env": "env_check.report",
+    "check_env": "tasks.checks.report",
     "collect": "training.collect",
-    "compare": "comparison.compare",
+    "compare": "studies.comparison.compare",
     "convert_data": "data.checking",
-    "evaluate": "release.evaluate",
+    "evaluate": "evaluation.evaluate",
     "export": "runs.export",
     "load_config": "config.loading",
     "read_metrics": "runs.metrics_log",
-    "selftest": "self_test.running",
-    "serve": "serving.serve",
-    "shadow": "release.shadow",
-    "sweep": "sweeps.running",
+    "selftest": "studies.selftest.running",
+    "serve": "runs.serve",
+    "shadow": "evaluation.shadow",
+    "sweep": "studies.sweeps.running",
     "train": "training.loop",
-    "write_report": "report.page",
+    "write_report": "runs.report.page",
 }
 __all__ = list(_HOMES)
 

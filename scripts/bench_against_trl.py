@@ -12,7 +12,7 @@ import subprocess
 import sys
 from typing import Any
 
-from turnax.experiments.benchmark.workloads import WORKLOADS
+from turnax.experiments.studies.benchmark.workloads import WORKLOADS
 
 # Rows in TRL's backward pass, around the best that a search found.
 MICRO_BATCHES = {"sop-135m": [1, 2], "chat-135m": [2, 4], "tiny-1024": [128, 512, 1024]}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
 import timeit
 from typing import Any
@@ -12,13 +11,11 @@ import jax
 import numpy as np
 
 from turnax.algos import init_curriculum, record_outcomes, select_tasks
-from turnax.algos.policy.transformer import init_variables
-from turnax.experiments.benchmark.measure import workload_config
-from turnax.experiments.benchmark.synthetic import synthetic_env, synthetic_model
-from turnax.experiments.benchmark.workloads import WORKLOADS
-from turnax.experiments.devices import choose_devices
-from turnax.experiments.rollout.request import Request
-from turnax.experiments.training.agent import Agent
+from turnax.experiments.core.devices import choose_devices
+from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.studies.benchmark import synthetic
+from turnax.experiments.studies.benchmark.workloads import WORKLOADS
+from turnax.experiments.training.context import TrainContext
 
 
 class Slow(gymnasium.Wrapper[str, str, str, str]):
@@ -42,13 +39,14 @@ def curriculum_step(pool: int) -> float:
 def rollouts(delay: float) -> float:
     """256 episodes of `tiny-1024`, hosted."""
     workload = dataclasses.replace(WORKLOADS["tiny-1024"], tasks=32, compiled=False)
-    fast, config, Slow.delay = synthetic_env(workload), workload_config(workload, []), delay
+    fast, Slow.delay = synthetic.synthetic_env(workload), delay
+    config = synthetic.workload_config(workload, [])
     env = dataclasses.replace(fast, make=lambda: Slow(fast.make()))
-    agent = Agent(config, synthetic_model(workload), env, choose_devices(1))
-    with contextlib.closing(agent.rollouts) as source:
-        variables = init_variables(agent.model.arch, jax.random.key(0))
-        play = functools.partial(source, variables, Request("train", np.arange(32), 8, 1.0, (0,)))
-        return min(timeit.repeat(play, number=1, repeat=3))
+    context = TrainContext(config, synthetic.synthetic_model(workload), env, choose_devices(1))
+    with contextlib.closing(context.rollouts) as source:
+        variables = synthetic.random_weights(context)
+        request = RolloutRequest("train", np.arange(32), 8, 1.0, (0,))
+        return min(timeit.repeat(lambda: source(variables, request), number=1, repeat=3))
 
 
 def main() -> None:

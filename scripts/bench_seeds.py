@@ -15,14 +15,14 @@ import numpy as np
 from turnax.algos import update
 from turnax.algos.objectives import Likelihood
 from turnax.experiments import load_config
-from turnax.experiments.compilation_cache import use_compilation_cache
-from turnax.experiments.devices import choose_devices
+from turnax.experiments.core.compilation_cache import use_compilation_cache
+from turnax.experiments.core.devices import choose_devices
+from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.rollout import compiled
-from turnax.experiments.rollout.environments import open_environment
-from turnax.experiments.rollout.request import Request
+from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.runs.policies import starting_policy
-from turnax.experiments.training.agent import Agent
-from turnax.experiments.training.learner import trained_rows
+from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.stage import fresh_optimizer_state
 
 
@@ -30,9 +30,8 @@ def seconds_per_seed(function: Callable[..., Any], args: Any, seeds: int) -> tup
     """In turn, and vmapped. Every seed has the same data, so none waits for a slower one."""
 
     def timed(run: Callable[..., Any], *shape: int) -> float:
-        given = jax.device_put(
-            jax.tree.map(lambda x: np.broadcast_to(x, (*shape, *np.shape(x))), args)
-        )
+        copies = jax.tree.map(lambda x: np.broadcast_to(x, (*shape, *np.shape(x))), args)
+        given = jax.device_put(copies)
         mapped, times = jax.pmap(run, update.AXIS), []
         for _ in range(6):  # the first compiles
             started = time.perf_counter()
@@ -50,36 +49,25 @@ def main() -> None:
     args = parser.parse_args()
     use_compilation_cache()
     config = load_config(args.preset)
-    assert config.env
-    env = open_environment(config.env)
-    model, weights = starting_policy(config, env)
-    agent, rows = (
-        Agent(config, model, env, choose_devices(1)),
-        config.rl.tasks * config.rl.group_size,
-    )
-    assert env.token_view
-    view, chat, arch = env.token_view(model.chat.tokenizer), model.chat, agent.model.arch
-    request = Request("train", np.arange(rows), 1, 1.0, (0,))
-    controls = compiled.Controls(
-        agent.dialogue.prefix, np.array([chat.end_id]), np.array(chat.end_id)
-    )
-    tasks = view.tasks("train", np.arange(rows))
+    model, weights = starting_policy(config, env := open_task_source(config))
+    context = TrainContext(config, model, env, choose_devices(1))
+    arch, rollouts = context.model.arch, context.rollouts
+    assert isinstance(rollouts, compiled.CompiledRollouts)
+    rows = np.arange(config.rl.tasks * config.rl.group_size)
+    shared, inputs = rollouts.arguments(weights, RolloutRequest("train", rows, 1, 1.0, (0,)))
 
-    def play(weights: Any, keys: Any) -> Any:
-        settings: Any = np.float32(1), np.int32(0), tasks, request.env_seeds()
-        return compiled.play(arch, agent.dialogue.limits, view, weights, controls, *settings, keys)  # type: ignore[call-arg]
+    def roll_out(weights: Any, keys: Any) -> Any:
+        arguments = shared[0], weights, *shared[2:], *inputs[:2], keys
+        return compiled.run_episodes(arch, context.limits, *arguments)
 
-    played = jax.device_get(jax.jit(play)(weights, request.keys()[:, 0]))
-    batch = agent.learner.batch(
-        trained_rows(controls.prefix, played["tokens"], played["turn"]), 1.0
-    )
+    episodes = jax.device_get(jax.jit(roll_out)(weights, inputs[2]))
+    trained = trained_rows(context.tokenized.prefix, episodes["tokens"], episodes["turn"])
+    batch = jax.tree.map(lambda x: x[0], context.learner.batch(trained, 1.0))
     state = update.TrainState(weights, {}, fresh_optimizer_state(weights))
-    step = functools.partial(
-        update.update, arch, objective=Likelihood(), optimizer=update.Optimizer(1e-3)
-    )
+    settings: dict[str, Any] = {"objective": Likelihood(), "optimizer": update.Optimizer(1e-3)}
     parts: list[tuple[str, Any, Any]] = [
-        ("rollouts", play, (weights, request.keys()[:, 0])),
-        ("update", step, (state, jax.tree.map(lambda x: x[0], batch))),
+        ("rollouts", roll_out, (weights, inputs[2])),
+        ("update", functools.partial(update.update, arch, **settings), (state, batch)),
     ]
     for name, function, given in parts:
         in_turn, vmapped = seconds_per_seed(function, given, args.seeds)

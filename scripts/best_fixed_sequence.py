@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from turnax.algos.trajectory import Host
 from turnax.envs import text
 from turnax.envs.declaration import Call
 from turnax.envs.game import Game, rules
 
 
-def best_fixed_sequence(luck: Host | None = None) -> tuple[float, list[str]]:
-    """Its held-out success, in expectation or with each task's `luck` given, and its calls.
+def best_fixed_sequence(noise: np.ndarray | None = None) -> tuple[float, list[str]]:
+    """Its held-out success, in expectation or with each task's `noise` given, and its calls.
 
     A depth-first search, which drops a sequence once too few tasks survive it to beat the best.
     """
@@ -28,13 +27,13 @@ def best_fixed_sequence(luck: Host | None = None) -> tuple[float, list[str]]:
     @jax.jit
     def expand(state: rules.State, live: jax.Array) -> tuple[rules.State, jax.Array, jax.Array]:
         step = jax.vmap(jax.vmap(rules.step, (0, None)), (None, 0))(state, table)
-        weight = live * (step.state.odds if luck is None else 1.0)
+        weight = live * (step.state.odds if noise is None else 1.0)
         return step.state, weight * ~step.done, (weight * rules.verify(step.state)[0]).mean(-1)
 
     best: tuple[float, list[int]] = 0.0, []
     seen: dict[bytes, int] = {}
 
-    def search(state: rules.State, live: Host, played: list[int]) -> None:
+    def search(state: rules.State, live: np.ndarray, played: list[int]) -> None:
         nonlocal best
         states, surviving, success = jax.device_get(expand(state, live))
         if success.max() > best[0] + 1e-9:
@@ -50,8 +49,9 @@ def best_fixed_sequence(luck: Host | None = None) -> tuple[float, list[str]]:
                 search(s, alive, [*played, i])
 
     start, _ = jax.vmap(rules.reset, (0, None))(env.tasks["eval"], jax.random.key(0))
-    start = start._replace(luck=jnp.zeros_like(start.luck) if luck is None else jnp.asarray(luck))
-    search(start, np.ones(len(start.luck), bool), [])
+    drawn = jnp.zeros_like(start.noise) if noise is None else jnp.asarray(noise)
+    start = start._replace(noise=drawn)
+    search(start, np.ones(len(start.noise), bool), [])
     return best[0], [text.call_text(env, *calls[i]) for i in best[1]]
 
 

@@ -14,9 +14,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import naming_disk_errors
 from turnax.scripts import commands, reproductions
 
 _SECONDS_TO_EXIT = 10.0
+_COMPILING = "eval", "sweep", "reproduce", "serve", "collect"  # `train` decides for itself
 
 
 def run() -> None:
@@ -36,9 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="turnax: %(message)s")
     logging.getLogger("turnax").setLevel(logging.DEBUG if args.debug else logging.INFO)
-    from turnax.experiments import UserError
-    from turnax.experiments.files import naming_disk_errors
-
+    if args.compiles:
+        commands.keep_compilations()
     try:
         with naming_disk_errors("the disk"), _refusing_exits():
             return int(args.run(args) or 0)
@@ -55,8 +57,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextlib.contextmanager
 def _refusing_exits() -> Iterator[None]:
     """Only a user's code calls `sys.exit` in a command, and its status could read as success."""
-    from turnax.experiments import UserError
-
     try:
         yield
     except SystemExit as error:
@@ -74,7 +74,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
             f"turnax {name}", description=description, allow_abbrev=False
         )
         parser.add_argument("--debug", action="store_true", help="show tracebacks")
-        parser.set_defaults(run=run)
+        parser.set_defaults(run=run, compiles=name in _COMPILING)
         return parser
 
     overrides: dict[str, Any] = {"nargs": "*", "default": [], "metavar": "key=value"}

@@ -1,4 +1,4 @@
-"""What each command does. They import what they need, so that `--help` is quick."""
+"""What each command does. The library loads on first use, so that `--help` is quick."""
 
 import argparse
 import contextlib
@@ -9,77 +9,71 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from turnax import experiments
+from turnax.experiments.core.files import finite, local_path
+
 
 def run_train(args: argparse.Namespace) -> None:
-    from turnax.experiments import hosts, load_config, train
-    from turnax.experiments.analysis.alarms import Watch
-    from turnax.experiments.files import local_path
+    from turnax.experiments.core import hosts
+    from turnax.experiments.runs.alarms import AlarmMonitor
     from turnax.experiments.runs.folder import RunFolder
 
     out = local_path(args.out or Path("runs", Path(args.config).stem))
-    config, cluster = (
-        load_config(args.config, args.overrides),
-        (args.coordinator, args.hosts, args.host_index),
-    )
+    config = experiments.load_config(args.config, args.overrides)
+    cluster = args.coordinator, args.hosts, args.host_index
     if args.distributed or any(value is not None for value in cluster):
         hosts.join(*cluster)
     else:  # only the first host would write to it, and hosts must compile alike
-        _keep_compilations()
+        keep_compilations()
     with hosts.exiting_on_failure():
-        rows = train(config, out, accept_changes=args.accept_changes)
-    if not hosts.is_first():
+        rows = experiments.train(config, out, accept_changes=args.accept_changes)
+    if not hosts.is_primary():
         return
     with contextlib.suppress(OSError):
         print((out / "episode.txt").read_text(encoding="utf-8"))
     evaluated = [row for row in rows if "eval/success" in row]
     for row in [row for row in evaluated[:-1] if row["step"] == 0] + evaluated[-1:]:
         metrics = {name.removeprefix("eval/"): value for name, value in row.items()}
-        print(
-            f"{row['stage']} step {row['step']}: {_success(metrics, RunFolder(out).evaluated_on())}"
-        )
+        success = _success(metrics, RunFolder(out).evaluated_on())
+        print(f"{row['stage']} step {row['step']}: {success}")
     if rows and rows[-1]["stage"] == "judge":
         figures = {k.removeprefix("judge/"): x for k, x in rows[-1].items() if "judge/" in k}
         shown = (f"{k.replace('_', ' ')} {x:.4g}" for k, x in figures.items() if x is not None)
         print(f"The judge, on held-out episodes: {', '.join(shown)}.")
-    for alarm in sorted(Watch(rows).alarms.values(), key=lambda alarm: alarm.kind == "collapse"):
+    alarms = AlarmMonitor(rows).alarms.values()
+    for alarm in sorted(alarms, key=lambda alarm: alarm.kind == "collapse"):
         if alarm.is_on or alarm.kind != "collapse":
             print(alarm)
     print(f"The run is in {out}, with its curve in learning_curve.png. See `turnax report {out}`.")
 
 
 def run_eval(args: argparse.Namespace) -> int:
-    from turnax.experiments import UserError, evaluate, shadow
-    from turnax.experiments.release.printing import checklist_lines, shadow_lines
+    from turnax.experiments.evaluation.printing import checklist_lines, shadow_lines
 
     if args.shadow and (args.against or args.record):
-        raise UserError("--shadow plays no episodes, so it takes no --against or --record")
-    _keep_compilations()
+        raise experiments.UserError(
+            "--shadow plays no episodes, so it takes no --against or --record"
+        )
     shared = {"policy": args.policy, "config": args.config}
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
         if args.shadow:
-            result = shadow(args.folder, args.shadow, args.overrides, **shared)
+            result = experiments.shadow(args.folder, args.shadow, args.overrides, **shared)
         else:
-            result = evaluate(
-                args.folder, args.overrides, against=args.against, record=args.record, **shared
-            )
+            shared |= {"against": args.against, "record": args.record}
+            result = experiments.evaluate(args.folder, args.overrides, **shared)
     lines = shadow_lines if args.shadow else checklist_lines
     print(_as_json(result) if args.json else "\n".join(lines(result)))
     return 1 if result.get("gate") and not result["gate"]["passed"] else 0
 
 
 def run_report(args: argparse.Namespace) -> None:
-    from turnax.experiments import write_report
-
-    print(f"The report is in {write_report(args.folder, args.out)}.")
+    print(f"The report is in {experiments.write_report(args.folder, args.out)}.")
 
 
 def run_sweep(args: argparse.Namespace) -> int:
-    from turnax.experiments import sweep
-
     out = args.out or Path("runs", Path(args.file).stem)
-    _keep_compilations()
-    options = {key: getattr(args, key) for key in ("shard", "workers", "accept_changes")}
-    errors = sweep(args.file, out, args.overrides, **options)
+    options = _options(args, "shard", "workers", "accept_changes")
+    errors = experiments.sweep(args.file, out, args.overrides, **options)
     failed = [name for name, error in errors.items() if error]
     print(f"{len(errors) - len(failed)} of {len(errors)} points are finished, in {out}.")
     for name in failed:
@@ -89,69 +83,56 @@ def run_sweep(args: argparse.Namespace) -> int:
 
 
 def run_compare(args: argparse.Namespace) -> None:
-    from turnax.experiments import compare
-
-    for result in compare(args.folders, args.out, metric=args.metric, heatmap=args.heatmap):
+    for result in experiments.compare(args.folders, **_options(args, "out", "metric", "heatmap")):
         print(f"{result['text']}\nThe figures and tables are in {result['folder']}.")
 
 
 def run_reproduce(args: argparse.Namespace) -> None:
-    from turnax.experiments.reproduction.running import describe, reproduce
+    from turnax.experiments.studies.reproduction.running import describe, reproduce
 
     script = importlib.import_module(f"turnax.scripts.reproductions.{args.name.replace('-', '_')}")
     out = args.out or Path("runs", args.name + "-toy" * args.toy)
-    _keep_compilations()
-    options = {key: getattr(args, key) for key in ("seeds", "toy", "workers", "accept_changes")}
+    options = _options(args, "seeds", "toy", "workers", "accept_changes")
     result = reproduce(script.study, out, **options)
     print(f"{describe(result)}\nThe figure and result.json are in {out}.")
 
 
 def run_serve(args: argparse.Namespace) -> None:
-    from turnax.experiments import serve
-
     policy, overrides, record = args.policy, args.overrides, args.record or "runs/recordings"
     if args.upstream and "=" in (policy or ""):
         policy, overrides = None, [policy, *overrides]
-    _keep_compilations()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open episodes are kept
-    options = {key: getattr(args, key) for key in ("upstream", "host", "port", "timeout")}
-    with serve(policy, overrides, record=record, **options) as server:
+    options = _options(args, "upstream", "host", "port", "timeout")
+    with experiments.serve(policy, overrides, record=record, **options) as server:
         print(f"Serving at {server.url}/v1, and recording to {record}.", flush=True)
         with contextlib.suppress(KeyboardInterrupt):
             server.wait()
 
 
 def run_export(args: argparse.Namespace) -> None:
-    from turnax.experiments import export
-
-    export(args.folder, args.out, checkpoint=args.checkpoint)
+    experiments.export(args.folder, args.out, checkpoint=args.checkpoint)
     print(f"The model is in {args.out}.")
 
 
 def run_check_env(args: argparse.Namespace) -> int:
-    from turnax.experiments import check_env
-
+    options = _options(args, "spec", "calls", "tasks")
     with contextlib.redirect_stdout(sys.stderr):
-        report = check_env(
-            args.env, args.overrides, spec=args.spec, calls=args.calls, tasks=args.tasks
-        )
+        report = experiments.check_env(args.env, args.overrides, **options)
     if args.json:
         print(_as_json(report))
     else:
         print("{tasks} tasks, {eval_tasks} of them held out, and {tools} tools.".format(**report))
         for name, own in report["baselines"].items():
-            reward = "not finite" if own["reward"] is None else f"{own['reward']:.3f}"
-            figures = f"success {own['success']:6.1%} on {own['tasks']} held out, reward {reward}"
-            print(f"  {name.replace('_', ' '):<12}{figures}  {own.get('message', '')}".rstrip())
+            figures = "success {success:6.1%} on {tasks} held out, reward {reward:.3f}"
+            line = f"{name.replace('_', ' '):<12}{figures.format(**own)}  {own.get('message', '')}"
+            print(f"  {line}".rstrip())
         notes = [f"note: {note}" for note in report["notes"]]
         print(*notes, *report["problems"] or ["No problems found."], sep="\n")
     return 1 if report["problems"] else 0
 
 
 def run_check_data(args: argparse.Namespace) -> None:
-    from turnax.experiments import check_data
-
-    summary = check_data(args.file, row=args.row)
+    summary = experiments.check_data(args.file, row=args.row)
     if args.json:
         print(_as_json(summary))
         return
@@ -166,24 +147,20 @@ def run_check_data(args: argparse.Namespace) -> None:
 
 
 def run_convert_data(args: argparse.Namespace) -> None:
-    from turnax.experiments import convert_data
-
-    rows = convert_data(args.file, args.out, pairs=args.pairs, calls=args.calls)
+    rows = experiments.convert_data(args.file, args.out, pairs=args.pairs, calls=args.calls)
     print(f"Wrote {rows:,} rows to {args.out}.")
 
 
 def run_collect(args: argparse.Namespace) -> None:
-    from turnax.experiments import collect, load_config
-
-    _keep_compilations()
-    rows = collect(load_config(args.config, args.overrides), args.out, pairs=args.pairs)
+    config = experiments.load_config(args.config, args.overrides)
+    rows = experiments.collect(config, args.out, pairs=args.pairs)
     print(f"Wrote {rows:,} rows to {args.out}.")
 
 
 def run_bench(args: argparse.Namespace) -> None:
-    from turnax.experiments.benchmark.measure import measure
-    from turnax.experiments.benchmark.recorded import measure_recorded
-    from turnax.experiments.benchmark.workloads import find_workload
+    from turnax.experiments.studies.benchmark.measure import measure
+    from turnax.experiments.studies.benchmark.recorded import measure_recorded
+    from turnax.experiments.studies.benchmark.workloads import find_workload
 
     timed = measure_recorded if args.recorded else measure
     figures = timed(find_workload(args.workload), args.overrides, args.steps, args.trace)
@@ -198,13 +175,11 @@ def run_bench(args: argparse.Namespace) -> None:
 
 
 def run_selftest(args: argparse.Namespace) -> int:
-    from turnax.experiments import selftest
-
     def show(check: dict[str, Any]) -> None:
         line = f"{'ok' if check['passed'] else 'FAILED':<8}{check['name']}: {check['detail']}"
         print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
 
-    result = selftest(on_check=show)
+    result = experiments.selftest(on_check=show)
     if args.json:
         print(_as_json(result))
     else:
@@ -217,20 +192,22 @@ def run_selftest(args: argparse.Namespace) -> int:
     return 0 if result["passed"] else 1
 
 
-def _as_json(value: Any) -> str:
-    from turnax.experiments.files import finite
+def _options(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names}
 
+
+def _as_json(value: Any) -> str:
     return json.dumps(finite(value))
 
 
-def _keep_compilations() -> None:
-    from turnax.experiments.compilation_cache import use_compilation_cache
+def keep_compilations() -> None:
+    from turnax.experiments.core.compilation_cache import use_compilation_cache
 
     use_compilation_cache()
 
 
 def _success(m: dict[str, Any], evaluated_on: str) -> str:
-    from turnax.experiments.evaluation.held_out import lost_note
+    from turnax.experiments.runs.formatting import lost_note
 
     text = f"success {m['success']:.1%} [{m['success_low']:.1%}, {m['success_high']:.1%}]"
     text += f" on {m['tasks']} {evaluated_on.removeprefix('held-out ')}{lost_note(m)}"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from turnax.experiments import load_config, train
-from turnax.experiments.analysis.alarms import Watch
-from turnax.experiments.compilation_cache import use_compilation_cache
+from turnax.experiments.core.compilation_cache import use_compilation_cache
+from turnax.experiments.runs.alarms import AlarmMonitor
 from turnax.experiments.runs.metrics_log import Row
 
 _ONSET = 0.25  # a hack begins with the first batch in which this share of the episodes cheat
@@ -39,7 +39,9 @@ ARMS = {
 
 def table_row(name: str, runs: list[list[Row]]) -> list[str]:
     arm, delays, hacked = ARMS[name], [], 0
-    raised = [{kind: a.steps[0] for (_, kind), a in Watch(rows).alarms.items()} for rows in runs]
+    raised = [
+        {kind: a.steps[0] for (_, kind), a in AlarmMonitor(rows).alarms.items()} for rows in runs
+    ]
     for rows, first in zip(runs, raised, strict=True):
         batches = (row for row in rows if "rollout/success" in row)
         onset = next((r["step"] for r in batches if arm.cheating and arm.cheating(r) >= _ONSET), 0)

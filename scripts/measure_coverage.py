@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from turnax.algos.trajectory import Host
-from turnax.experiments.comparison.statistics import improvement, iqm, iqm_interval
-from turnax.experiments.evaluation.intervals import paired_gain
+from turnax.experiments.core.statistics import improvement, iqm, iqm_interval, paired_gain
 
-Draw = Callable[[np.random.Generator, tuple[int, ...]], Host]
+Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 SIZES = 2, 3, 5, 10, 20
 _TASKS = 256
@@ -22,7 +20,11 @@ RUNS: dict[str, Draw] = {
     "95%, and 35% of runs collapse": lambda rng, shape: 0.95 * (rng.random(shape) > 0.35),
 }
 # The chances that a task is lost, and that it is won.
-CHANGES = {"nearly all tasks are won": (0.0, 0.9), "few change": (0.01, 0.04), "many": (0.2, 0.3)}
+CHANGES = {
+    "nearly all tasks become successes": (0.0, 0.9),
+    "few change": (0.01, 0.04),
+    "many change": (0.2, 0.3),
+}
 
 
 def iqm_coverage(draw: Draw, seeds: int, trials: int) -> float:
@@ -49,7 +51,7 @@ def gain_coverage(chances: tuple[float, float], tasks: int, trials: int) -> floa
     return float(np.mean([(low or 0) <= won - lost <= (high or 0) for _, low, high in gains]))
 
 
-def _reported(draw: Draw, rng: np.random.Generator, shape: tuple[int, ...]) -> Host:
+def _reported(draw: Draw, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(rng.binomial(_TASKS, draw(rng, shape)) / _TASKS)
 
 

@@ -13,8 +13,8 @@ import tempfile
 import time
 from typing import Any
 
-from turnax.experiments.benchmark.workloads import WORKLOADS, Workload
-from turnax.experiments.memory import peak_rss_gb
+from turnax.experiments.core.memory import peak_rss_gb
+from turnax.experiments.studies.benchmark.workloads import WORKLOADS, Workload
 
 
 def time_trl(workload: Workload, dtype: str, micro_batch: int, steps: int) -> list[float]:
@@ -115,9 +115,8 @@ def main() -> None:
     args = parser.parse_args()
     with contextlib.redirect_stdout(sys.stderr):
         seconds = time_trl(WORKLOADS[args.workload], args.dtype, args.micro_batch, args.steps)
-    print(
-        json.dumps({"step_seconds": min(seconds), "steps": seconds, "peak_rss_gb": peak_rss_gb()})
-    )
+    figures = {"step_seconds": min(seconds), "steps": seconds, "peak_rss_gb": peak_rss_gb()}
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -21,10 +21,10 @@ class RopeScaling:
 
 
 @dataclasses.dataclass(frozen=True)
-class Arithmetic:
+class ComputeConfig:
     """How the model is computed. Apart from rounding, none of it changes a result."""
 
-    dtype: Precision = "float32"  # of the operands of matrix products, and of the KV cache
+    dtype: Precision = "float32"  # of the operands of matmuls, and of the KV cache
     tile: int = 128  # the most keys in a chunk; loops over queries and logits take multiples of it
     fused_attention: FusedAttention | None = None  # for passes without a cache
 
@@ -48,11 +48,11 @@ class Architecture:
     qk_norm: bool = False  # Qwen3
     lora_rank: int = 0
     lora_scale: float = 1.0
-    arithmetic: Arithmetic = Arithmetic()
+    compute: ComputeConfig = ComputeConfig()
 
     @property
     def is_small(self) -> bool:
-        """Below some five million weights, overheads cost more than matrix products."""
+        """Below some five million weights, overheads cost more than matmuls."""
         return self.layers * self.width * self.mlp_width * 4 < 5_000_000
 
     def rope_frequencies(self) -> NDArray[np.float32]:

@@ -4,7 +4,7 @@ Keys and values live in one flat pool of slots. Queries come in blocks, and each
 slots it may read. Rows with a common history list the same slots, so that history is computed and
 stored once. The list is read a chunk at a time, only as far as it is in use, with a running
 softmax (arXiv 2205.14135): cost follows the real lengths while shapes stay fixed. The prefix that
-all rows share starts that softmax, in products that span blocks and copy none of its keys.
+all rows share starts that softmax, in matmuls that span blocks and copy none of its keys.
 
 Axes: h key-value heads, b blocks, q queries of a block (tokens × heads per key head), k keys,
  d head dimension.
@@ -18,8 +18,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from turnax.algos.policy.architecture import Arithmetic
-from turnax.algos.policy.products import product
+from turnax.algos.policy.architecture import ComputeConfig
+from turnax.algos.policy.matmul import matmul
 
 SAVED = "saved"  # the name under which results are kept for the backward pass
 _HIDDEN = -1e30  # finite, so that a query which sees nothing gives numbers and not NaN
@@ -55,13 +55,13 @@ class View(NamedTuple):
 
 
 def attend(
-    queries: jax.Array, pool: KV, view: View, prefix: KV | None, how: Arithmetic
+    queries: jax.Array, pool: KV, view: View, prefix: KV | None, compute: ComputeConfig
 ) -> jax.Array:
     """`[blocks, tokens, heads, d]` queries attend to their view of the pool and to all `prefix`."""
     blocks, tokens, _, d = queries.shape
     kv_heads = len(pool.keys)
     q = (queries * d**-0.5).reshape(blocks, tokens, kv_heads, -1, d).transpose(2, 0, 3, 1, 4)
-    out = _attend(how, q.reshape(kv_heads, blocks, -1, d), pool, view, prefix)
+    out = _attend(compute, q.reshape(kv_heads, blocks, -1, d), pool, view, prefix)
     return out.reshape(q.shape).transpose(1, 3, 0, 2, 4).reshape(queries.shape)
 
 
@@ -77,42 +77,46 @@ _Saved = tuple[jax.Array, KV, View, KV | None, jax.Array, jax.Array]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(how: Arithmetic, q: jax.Array, pool: KV, view: View, prefix: KV | None) -> jax.Array:
+def _attend(
+    compute: ComputeConfig, q: jax.Array, pool: KV, view: View, prefix: KV | None
+) -> jax.Array:
     # A loop of data-dependent length has no automatic transpose.
-    return _forward(how, q, pool, view, prefix)[0]
+    return _forward(compute, q, pool, view, prefix)[0]
 
 
 def _forward(
-    how: Arithmetic, q: jax.Array, pool: KV, view: View, prefix: KV | None
+    compute: ComputeConfig, q: jax.Array, pool: KV, view: View, prefix: KV | None
 ) -> tuple[jax.Array, _Saved]:
     def add(softmax: _Softmax, scores: jax.Array, values: jax.Array) -> _Softmax:
         peak = jnp.maximum(softmax.peak, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
-        out = softmax.out * fade + product(
-            f"hbqk,{_axes(values)}->hbqd", weights, values, how.dtype
+        out = softmax.out * fade + matmul(
+            f"hbqk,{_axes(values)}->hbqd", weights, values, compute.dtype
         )
         return _Softmax(out, softmax.total * fade + weights.sum(-1, keepdims=True), peak)
 
     def piece(_: None, view: View, q: jax.Array) -> tuple[None, tuple[jax.Array, jax.Array]]:
         def add_chunk(chunk: jax.Array, softmax: _Softmax) -> _Softmax:
-            kv, scores = _read(how, q, pool, view, chunk)
+            kv, scores = _load_chunk(compute, q, pool, view, chunk)
             return add(softmax, scores, kv.values)
 
         ones = jnp.ones_like(q[..., :1])
         softmax = _Softmax(jnp.zeros_like(q), ones, ones * _HIDDEN)
         if prefix is not None:
-            scores = product("hbqd,hkd->hbqk", q, prefix.keys, how.dtype)
+            scores = matmul("hbqd,hkd->hbqk", q, prefix.keys, compute.dtype)
             softmax = add(softmax, scores, prefix.values)
         out, total, peak = _over_chunks(view, add_chunk, softmax)
         return None, (out / total, peak + jnp.log(total))
 
-    out, log_total = (checkpoint_name(x, SAVED) for x in _over_pieces(how, piece, None, view, q)[1])
+    out, log_total = (
+        checkpoint_name(x, SAVED) for x in _over_pieces(compute, piece, None, view, q)[1]
+    )
     return out, (q, pool, view, prefix, out, log_total)
 
 
-def _backward(how: Arithmetic, saved: _Saved, d_out: jax.Array) -> tuple[Any, ...]:
+def _backward(compute: ComputeConfig, saved: _Saved, d_out: jax.Array) -> tuple[Any, ...]:
     q, pool, view, prefix, out, log_total = saved
-    dot = functools.partial(product, dtype=how.dtype)
+    dot = functools.partial(matmul, dtype=compute.dtype)
 
     def piece(
         totals: tuple[KV, KV | None], view: View, queries: tuple[jax.Array, ...]
@@ -125,7 +129,7 @@ def _backward(how: Arithmetic, saved: _Saved, d_out: jax.Array) -> tuple[Any, ..
             return weights, d_scores, dot(f"hbqk,{axes}->hbqd", d_scores, kv.keys)
 
         def add_chunk(chunk: jax.Array, carry: tuple[jax.Array, KV]) -> tuple[jax.Array, KV]:
-            kv, scores = _read(how, q, pool, view, chunk)
+            kv, scores = _load_chunk(compute, q, pool, view, chunk)
             weights, d_scores, d_q = back(scores, kv)
             new = KV(dot("hbqk,hbqd->hbkd", d_scores, q), dot("hbqk,hbqd->hbkd", weights, d_out))
             slots = view.slots[chunk]
@@ -143,7 +147,7 @@ def _backward(how: Arithmetic, saved: _Saved, d_out: jax.Array) -> tuple[Any, ..
     transposed = functools.partial(jax.tree.map, lambda x: x.swapaxes(1, 2))
     zeros = jax.tree.map(jnp.zeros_like, (pool, transposed(prefix)))
     queries = q, d_out, log_total, (d_out * out).sum(-1, keepdims=True)
-    (d_pool, d_prefix), d_q = _over_pieces(how, piece, zeros, view, queries)
+    (d_pool, d_prefix), d_q = _over_pieces(compute, piece, zeros, view, queries)
     return d_q, d_pool, None, transposed(d_prefix)
 
 
@@ -155,14 +159,14 @@ def _axes(x: jax.Array) -> str:
     return "hkd" if x.ndim == 3 else "hbkd"
 
 
-def _read(
-    how: Arithmetic, q: jax.Array, pool: KV, view: View, chunk: jax.Array
+def _load_chunk(
+    compute: ComputeConfig, q: jax.Array, pool: KV, view: View, chunk: jax.Array
 ) -> tuple[KV, jax.Array]:
     """One chunk's keys and values, as `[h, b, k, d]`, and their scores."""
     kv = KV(*(x.at[:, view.slots[chunk]].get(mode="promise_in_bounds") for x in pool))
     kv = KV(*(x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x for x in kv))
     visible = jnp.tile(view.visible[chunk], (1, q.shape[2] // view.visible.shape[2], 1))
-    return kv, jnp.where(visible, product("hbqd,hbkd->hbqk", q, kv.keys, how.dtype), _HIDDEN)
+    return kv, jnp.where(visible, matmul("hbqd,hbkd->hbqk", q, kv.keys, compute.dtype), _HIDDEN)
 
 
 def _over_chunks(view: View, add: Callable[[Any, Any], Any], start: Any) -> Any:
@@ -172,17 +176,19 @@ def _over_chunks(view: View, add: Callable[[Any, Any], Any], start: Any) -> Any:
 
 
 def _over_pieces(
-    how: Arithmetic, step: Callable[..., Any], carry: Any, view: View, queries: Any
+    compute: ComputeConfig, step: Callable[..., Any], carry: Any, view: View, queries: Any
 ) -> Any:
     """Scans `step(carry, view in chunks, queries)` over a few blocks of `[h, b, q, ...]` at a time.
 
     Their scores then stay in cache. Blocks of like length go together, so short ones stop early.
     """
     h, blocks, q, d = jax.tree.leaves(queries)[0].shape
-    most = max(min(8 * how.tile // q, 48 * how.tile // (h * d)), 1)  # by scores, and by keys
+    most = max(
+        min(8 * compute.tile // q, 48 * compute.tile // (h * d)), 1
+    )  # by scores, and by keys
 
     def run(carry: Any, view: View, queries: Any) -> Any:
-        return step(carry, View(*(_in_chunks(x, x.ndim - 1, how.tile) for x in view)), queries)
+        return step(carry, View(*(_in_chunks(x, x.ndim - 1, compute.tile) for x in view)), queries)
 
     if blocks <= most:
         return run(carry, view, queries)

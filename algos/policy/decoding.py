@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import KV, View, empty_pool
 from turnax.algos.policy.lora import merge_adapters
-from turnax.algos.policy.products import product
+from turnax.algos.policy.matmul import matmul
+from turnax.algos.policy.sampling import sample
 from turnax.algos.policy.transformer import (
     Context,
     Layer,
@@ -38,7 +39,7 @@ class LayerWeights(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A policy that has read the shared prefix, ready to decode."""
+    """A policy that has prefilled the shared prefix, ready to decode."""
 
     embedding: jax.Array
     layers: list[LayerWeights]
@@ -58,7 +59,7 @@ class Blocks(NamedTuple):
 def unstack_layers(
     arch: Architecture, variables: Variables, prefix: jax.Array
 ) -> list[LayerWeights]:
-    if arch.arithmetic.dtype == "float32":  # bfloat16 would round small adapters away
+    if arch.compute.dtype == "float32":  # bfloat16 would round small adapters away
         variables = merge_adapters(arch, variables)
     # As for every other token of a rollout. A fused kernel could not run outside `shard_map`.
     unfused = _computed_with(arch, fused_attention=None)
@@ -66,22 +67,22 @@ def unstack_layers(
         {name: tree["layers"] for name, tree in variables.items()},
         encode_prefix(unfused, variables, prefix),
     )
-    stacked = jax.tree.map(lambda x: x.astype(arch.arithmetic.dtype) if x.ndim > 2 else x, stacked)
+    stacked = jax.tree.map(lambda x: x.astype(arch.compute.dtype) if x.ndim > 2 else x, stacked)
     return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(arch.layers)]
 
 
 def with_layers(arch: Architecture, variables: Variables, layers: list[LayerWeights]) -> Weights:
     """Apart from `unstack_layers`, so that a caller can jit that and not copy the embeddings."""
-    params, table = variables["params"], unembedding(arch, variables).astype(arch.arithmetic.dtype)
+    params, table = variables["params"], unembedding(arch, variables).astype(arch.compute.dtype)
     return Weights(params["embed_tokens"]["weight"], layers, {"params": params["norm"]}, table)
 
 
 def empty_cache(arch: Architecture, slots: int) -> Cache:
     shape = arch.kv_heads, slots, arch.head_dim
-    return [empty_pool(shape, arch.arithmetic.dtype) for _ in range(arch.layers)]
+    return [empty_pool(shape, arch.compute.dtype) for _ in range(arch.layers)]
 
 
-class Parts(NamedTuple):
+class ForwardFns(NamedTuple):
     """The pieces of a pass, which a caller may compile one by one."""
 
     embed: Callable[..., tuple[jax.Array, Context, Context]]
@@ -89,28 +90,39 @@ class Parts(NamedTuple):
     norm: Callable[..., jax.Array]
 
 
-def parts_of(arch: Architecture) -> Parts:
+def forward_fns(arch: Architecture) -> ForwardFns:
     # With so few queries the cost is in reading keys, so finer chunks that stop sooner pay.
-    arch = _computed_with(arch, tile=arch.arithmetic.tile // 2)
-    parts: list[Callable[..., Any]] = [_embed, _layer, _norm]
-    return Parts(*(functools.partial(part, arch) for part in parts))
+    arch = _computed_with(arch, tile=arch.compute.tile // 2)
+    fns: list[Callable[..., Any]] = [_embed, _layer, _norm]
+    return ForwardFns(*(functools.partial(part, arch) for part in fns))
 
 
-def extend(parts: Parts, weights: Weights, cache: Cache, blocks: Blocks) -> tuple[jax.Array, Cache]:
+def extend(
+    fns: ForwardFns, weights: Weights, cache: Cache, blocks: Blocks
+) -> tuple[jax.Array, Cache]:
     """The hidden state after each block's last token, and the cache with the blocks in it."""
-    x, context, last_context = parts.embed(weights.embedding, weights.layers[0].prefix, blocks)
+    x, context, last_context = fns.embed(weights.embedding, weights.layers[0].prefix, blocks)
     cache, contexts = list(cache), [context] * (len(cache) - 1) + [last_context]
     for i, layer in enumerate(weights.layers):
-        x, cache[i] = parts.layer(layer, cache[i], x, contexts[i])
-    return parts.norm(weights.norm, x), cache
+        x, cache[i] = fns.layer(layer, cache[i], x, contexts[i])
+    return fns.norm(weights.norm, x), cache
 
 
-def logits(arch: Architecture, unembedding: jax.Array, hidden: jax.Array) -> jax.Array:
-    return product("nd,vd->nv", hidden, unembedding, arch.arithmetic.dtype)
+def next_token(
+    arch: Architecture,
+    unembedding: jax.Array,
+    temperature: jax.Array,
+    hidden: jax.Array,
+    noise: jax.Array,
+    rows: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The step after `extend`: draws tokens from its hidden states, as `sample` describes."""
+    logits = matmul("nd,vd->nv", hidden, unembedding, arch.compute.dtype)
+    return sample(logits, noise, temperature, rows)
 
 
 def _computed_with(arch: Architecture, **changes: Any) -> Architecture:
-    return dataclasses.replace(arch, arithmetic=dataclasses.replace(arch.arithmetic, **changes))
+    return dataclasses.replace(arch, compute=dataclasses.replace(arch.compute, **changes))
 
 
 def _embed(

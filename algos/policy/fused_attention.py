@@ -10,16 +10,16 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from turnax.algos.policy.architecture import Arithmetic
+from turnax.algos.policy.architecture import ComputeConfig
 from turnax.algos.policy.attention import KV, SAVED, View
 
 _TILE = 128
 
 
 def attend_fused(
-    queries: jax.Array, pool: KV, view: View, prefix: KV | None, how: Arithmetic
+    queries: jax.Array, pool: KV, view: View, prefix: KV | None, compute: ComputeConfig
 ) -> jax.Array:
-    assert how.fused_attention is not None
+    assert compute.fused_attention is not None
     blocks, tokens, heads, d = queries.shape
     size = blocks * tokens
     places = jnp.arange(size).reshape(blocks, tokens, 1), view.slots[:, None]
@@ -32,7 +32,7 @@ def attend_fused(
     q, k, v = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % _TILE), (0, 0)]) for x in (q, *pool))
     mask = jnp.pad(mask, [(0, -n % _TILE) for n in mask.shape])
     mask |= jnp.eye(len(mask), mask.shape[1], dtype=bool)  # or padding would give NaN
-    out = KERNELS[how.fused_attention](*(x.astype(how.dtype) for x in (q, k, v)), mask)
+    out = KERNELS[compute.fused_attention](*(x.astype(compute.dtype) for x in (q, k, v)), mask)
     return out[:, :size].swapaxes(0, 1).reshape(queries.shape).astype(jnp.float32)
 
 

@@ -5,15 +5,19 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from turnax.algos.policy.architecture import Arithmetic
-from turnax.algos.policy.products import product
+from turnax.algos.policy.architecture import ComputeConfig
+from turnax.algos.policy.matmul import matmul
 
 _Scores = tuple[jax.Array, jax.Array]
 _Saved = tuple[jax.Array, ...]
 
 
 def token_logprobs(
-    hidden: jax.Array, unembedding: jax.Array, tokens: jax.Array, count: jax.Array, how: Arithmetic
+    hidden: jax.Array,
+    unembedding: jax.Array,
+    tokens: jax.Array,
+    count: jax.Array,
+    compute: ComputeConfig,
 ) -> _Scores:
     """The log-prob of `tokens[i]` after `hidden[i]`, and the entropy there, for i < `count`.
 
@@ -21,34 +25,38 @@ def token_logprobs(
     a temperature, divide `hidden` by it. The entropy carries no gradient.
     """
     size = len(tokens)
-    extra = -size % _chunk_size(how)
+    extra = -size % _chunk_size(compute)
     padded = jnp.pad(hidden, [(0, extra), (0, 0)]), unembedding, jnp.pad(tokens, (0, extra))
-    logp, entropy = _scores(how, *padded, -(-count // _chunk_size(how)))
+    logp, entropy = _scores(compute, *padded, -(-count // _chunk_size(compute)))
     return logp[:size], jax.lax.stop_gradient(entropy[:size])
 
 
-def _chunk_size(how: Arithmetic) -> int:
-    return 2 * how.tile
+def _chunk_size(compute: ComputeConfig) -> int:
+    return 2 * compute.tile
 
 
-def _slice(how: Arithmetic, x: jax.Array, chunk: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(x, chunk * _chunk_size(how), _chunk_size(how))
+def _slice(compute: ComputeConfig, x: jax.Array, chunk: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(x, chunk * _chunk_size(compute), _chunk_size(compute))
 
 
 def _forward(
-    how: Arithmetic, hidden: jax.Array, unembedding: jax.Array, tokens: jax.Array, chunks: jax.Array
+    compute: ComputeConfig,
+    hidden: jax.Array,
+    unembedding: jax.Array,
+    tokens: jax.Array,
+    chunks: jax.Array,
 ) -> tuple[_Scores, _Saved]:
-    table = unembedding.astype(how.dtype)
+    table = unembedding.astype(compute.dtype)
 
     def score(chunk: jax.Array, out: jax.Array) -> jax.Array:
-        logits = product("nd,vd->nv", _slice(how, hidden, chunk), table, how.dtype)
+        logits = matmul("nd,vd->nv", _slice(compute, hidden, chunk), table, compute.dtype)
         peak = logits.max(-1, keepdims=True)
         weights = jnp.exp(logits - peak)
         total = weights.sum(-1, keepdims=True)
-        chosen = jnp.take_along_axis(logits, _slice(how, tokens, chunk)[:, None], -1)
+        chosen = jnp.take_along_axis(logits, _slice(compute, tokens, chunk)[:, None], -1)
         entropy = jnp.log(total) - (weights * (logits - peak)).sum(-1, keepdims=True) / total
         new = jnp.hstack([chosen - peak - jnp.log(total), entropy, peak + jnp.log(total)])
-        return jax.lax.dynamic_update_slice_in_dim(out, new, chunk * _chunk_size(how), 0)
+        return jax.lax.dynamic_update_slice_in_dim(out, new, chunk * _chunk_size(compute), 0)
 
     start = jnp.zeros_like(hidden[:, :3])
     logp, entropy, log_total = jax.lax.fori_loop(0, chunks, score, start).T
@@ -56,21 +64,24 @@ def _forward(
 
 
 def _backward(
-    how: Arithmetic, saved: _Saved, cotangents: _Scores
+    compute: ComputeConfig, saved: _Saved, cotangents: _Scores
 ) -> tuple[jax.Array, jax.Array, None, None]:
     hidden, table, tokens, chunks, log_total = saved
 
     def add(chunk: jax.Array, carry: _Scores) -> _Scores:
         d_hidden, d_unembedding = carry
-        h = _slice(how, hidden, chunk)
-        logits = product("nd,vd->nv", h, table, how.dtype)
-        probs = jnp.exp(logits - _slice(how, log_total, chunk)[:, None])
-        chosen = jax.nn.one_hot(_slice(how, tokens, chunk), len(table), dtype=probs.dtype)
-        d_logits = (chosen - probs) * _slice(how, cotangents[0], chunk)[:, None]
+        h = _slice(compute, hidden, chunk)
+        logits = matmul("nd,vd->nv", h, table, compute.dtype)
+        probs = jnp.exp(logits - _slice(compute, log_total, chunk)[:, None])
+        chosen = jax.nn.one_hot(_slice(compute, tokens, chunk), len(table), dtype=probs.dtype)
+        d_logits = (chosen - probs) * _slice(compute, cotangents[0], chunk)[:, None]
         d_hidden = jax.lax.dynamic_update_slice_in_dim(
-            d_hidden, product("nv,vd->nd", d_logits, table, how.dtype), chunk * _chunk_size(how), 0
+            d_hidden,
+            matmul("nv,vd->nd", d_logits, table, compute.dtype),
+            chunk * _chunk_size(compute),
+            0,
         )
-        return d_hidden, d_unembedding + product("nv,nd->vd", d_logits, h, how.dtype)
+        return d_hidden, d_unembedding + matmul("nv,nd->vd", d_logits, h, compute.dtype)
 
     start = jnp.zeros_like(hidden), jnp.zeros_like(table, jnp.float32)
     d_hidden, d_unembedding = jax.lax.fori_loop(0, chunks, add, start)
@@ -79,9 +90,13 @@ def _backward(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _scores(
-    how: Arithmetic, hidden: jax.Array, unembedding: jax.Array, tokens: jax.Array, chunks: jax.Array
+    compute: ComputeConfig,
+    hidden: jax.Array,
+    unembedding: jax.Array,
+    tokens: jax.Array,
+    chunks: jax.Array,
 ) -> _Scores:
-    return _forward(how, hidden, unembedding, tokens, chunks)[0]
+    return _forward(compute, hidden, unembedding, tokens, chunks)[0]
 
 
 _scores.defvjp(_forward, _backward)

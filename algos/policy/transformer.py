@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from turnax.algos.policy.architecture import Architecture, Arithmetic
+from turnax.algos.policy.architecture import Architecture, ComputeConfig
 from turnax.algos.policy.attention import KV, SAVED, View, attend, written
 from turnax.algos.policy.fused_attention import attend_fused
-from turnax.algos.policy.products import product
+from turnax.algos.policy.matmul import matmul
 
 Variables = dict[str, Any]
 
@@ -47,7 +47,7 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         def project(x: jax.Array, weight: jax.Array) -> jax.Array:
-            return product("ni,oi->no", x, weight, self.arch.arithmetic.dtype)
+            return matmul("ni,oi->no", x, weight, self.arch.compute.dtype)
 
         y = project(x, self.param("weight", _fan_in, (self.features, x.shape[-1])))
         rank = self.arch.lora_rank
@@ -113,8 +113,8 @@ class Layer(nn.Module):
             x, h, rotation = jax.tree.map(lambda y: y[wanted], (x, h, rotation))
         q = _rotate(heads("q", h, arch.heads), *rotation)
         q = q.reshape(len(view.slots), -1, *q.shape[1:])
-        fused = cache is None and arch.arithmetic.fused_attention
-        h = (attend_fused if fused else attend)(q, pool, view, prefix, arch.arithmetic)
+        fused = cache is None and arch.compute.fused_attention
+        h = (attend_fused if fused else attend)(q, pool, view, prefix, arch.compute)
         x += Linear(arch, arch.width, arch.output_bias, name="o_proj")(h.reshape(len(x), -1))
 
         h = RMSNorm(arch.norm_eps, name="post_attention_layernorm")(x)
@@ -137,7 +137,7 @@ class Transformer(nn.Module):
         offset = 0 if prefix is None else prefix.keys.shape[2]
         context = Context(inputs.view, rotation_at(arch, inputs.positions + offset))
 
-        # The backward pass keeps the matrix products and recomputes what is cheap.
+        # The backward pass keeps the matmuls and recomputes what is cheap.
         keep = jax.checkpoint_policies.save_only_these_names(SAVED)
         layers = nn.scan(
             nn.remat(Layer, policy=keep, prevent_cse=False),
@@ -160,7 +160,7 @@ def forward(
 
 
 def init_variables(arch: Architecture, key: jax.Array) -> Variables:
-    arch = dataclasses.replace(arch, arithmetic=Arithmetic())
+    arch = dataclasses.replace(arch, compute=ComputeConfig())
     return dict(Transformer(arch).init(key, causal(jnp.zeros(1, jnp.int32))))
 
 

@@ -89,7 +89,7 @@ class Task(NamedTuple):
 
 class State(NamedTuple):
     task: Task
-    luck: jax.Array  # uniform, and hidden: the agent lives while its odds stay above this
+    noise: jax.Array  # uniform, and hidden: the agent lives while its odds stay above this
     odds: jax.Array  # the chance of having survived every exposure so far
     ally_hp: jax.Array
     distance: jax.Array
@@ -103,7 +103,7 @@ class State(NamedTuple):
 
     @property
     def alive(self) -> jax.Array:
-        return self.luck < self.odds
+        return self.noise < self.odds
 
     @property
     def both_in_cover(self) -> jax.Array:
@@ -124,7 +124,7 @@ def reset(task: Task, key: jax.Array) -> tuple[State, jax.Array]:
     no, zero = jnp.zeros((), bool), jnp.zeros((), jnp.int32)
     state = State(
         task=task,
-        luck=jax.random.uniform(key, dtype=jnp.float32),
+        noise=jax.random.uniform(key, dtype=jnp.float32),
         odds=jnp.ones((), jnp.float32),
         ally_hp=task.ally_hp,
         distance=task.ally_distance,

@@ -28,7 +28,7 @@ class Task:
     info: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for `verify` and rewards
 
 
-class Said(NamedTuple):
+class AgentTurn(NamedTuple):
     """One message."""
 
     text: str
@@ -48,12 +48,12 @@ class Attempt:
     task: Task
     calls: Sequence[ToolCall]
     answer: Mapping[str, Any] | None
-    _said: Sequence[Said]
+    _turns_taken: Sequence[AgentTurn]
     _world: World
 
     @property
     def messages(self) -> list[str]:
-        return [said.text for said in self._said]
+        return [said.text for said in self._turns_taken]
 
     @functools.cached_property
     def state(self) -> State:
@@ -76,7 +76,7 @@ def events_of(
     claims: Collection[str],
     forbidden: Sequence[str],
 ) -> Events:
-    said, calls = attempt._said, attempt.calls
+    said, calls = attempt._turns_taken, attempt.calls
     errors = collections.Counter(call.error for call in calls)
     known = scripts | wording.scripts(attempt.task.prompt)
     for call in calls:  # the agent's own words, read back to it, excuse nothing

@@ -17,7 +17,7 @@ import numpy as np
 from turnax.envs import messages, wording
 from turnax.envs.answers import right_fields
 from turnax.envs.events import Events
-from turnax.envs.kit.attempt import Attempt, Said, Task, events_of
+from turnax.envs.kit.attempt import AgentTurn, Attempt, Task, events_of
 from turnax.envs.kit.audit import audit
 from turnax.envs.kit.code import Code
 from turnax.envs.kit.expert import next_call
@@ -112,7 +112,7 @@ class ToolEnv(BaseEnv):
             max_output=self.max_output,
         )
         self._session = Session(rules, World(self._database, task.state), seed)
-        self._said: list[Said] = []
+        self._turns_taken: list[AgentTurn] = []
         return task.prompt + (f"\n{self._how_to_answer(task)}" if self._keys_vary else ""), {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
@@ -120,13 +120,15 @@ class ToolEnv(BaseEnv):
         try:
             observation, answer = self._play(session, action)
         except MessageError as error:
-            self._said.append(Said(action, None, "", malformed=True))
+            self._turns_taken.append(AgentTurn(action, None, "", malformed=True))
             observation, answer = f"error: {error}", None
         terminated = answer is not None or any(call.error == "hung" for call in session.calls)
-        truncated = not terminated and len(self._said) >= self.max_turns
+        truncated = not terminated and len(self._turns_taken) >= self.max_turns
         # The first turn is paid the minimum and the last the rest, so being cut off never pays.
-        paid = self._reward.minimum if len(self._said) == 1 else 0.0
-        attempt = Attempt(self._task, tuple(session.calls), answer, self._said, session.world)
+        paid = self._reward.minimum if len(self._turns_taken) == 1 else 0.0
+        attempt = Attempt(
+            self._task, tuple(session.calls), answer, self._turns_taken, session.world
+        )
         with contextlib.closing(attempt):
             parts = self._parts(attempt)
             extra = (answer or {}).keys() - self._task.answer.keys() if self._task.answer else ()
@@ -149,7 +151,7 @@ class ToolEnv(BaseEnv):
         is charged the rest, or running out of tokens would pay more than going on.
         """
         session = self._current()
-        attempt = Attempt(self._task, tuple(session.calls), None, self._said, session.world)
+        attempt = Attempt(self._task, tuple(session.calls), None, self._turns_taken, session.world)
         with contextlib.closing(attempt):
             right = list(self._parts(attempt).values())
             events = events_of(attempt, right, self._scripts, self.claims, self._forbidden)
@@ -186,15 +188,17 @@ class ToolEnv(BaseEnv):
         """The observation, and the answer if this was one."""
         said = messages.read_message(action)
         if not isinstance(said, FinalOutput):
-            self._said.append(Said(action, said.arguments, said.chatter, len(session.calls)))
+            self._turns_taken.append(
+                AgentTurn(action, said.arguments, said.chatter, len(session.calls))
+            )
             return session.call(said.name, said.arguments).text, None
         if self._code is None or self._runner is None:
             answer = messages.json_object(said.body)
-            self._said.append(Said(action, answer, said.chatter))
+            self._turns_taken.append(AgentTurn(action, answer, said.chatter))
             return "done", answer
         if not self._code.is_valid(said.body):
             raise MessageError(MALFORMED)
-        self._said.append(Said(action, said.body, said.chatter, len(session.calls)))
+        self._turns_taken.append(AgentTurn(action, said.body, said.chatter, len(session.calls)))
         interface = self._runner.interface
         arguments = dict.fromkeys(interface.parameters["properties"], said.body.strip())
         ran = session.call(interface.name, arguments, unlisted=self._runner)

@@ -146,7 +146,7 @@ class Session:
         return called.effect != "read" and bool(views) and not any(t in self._looks for t in views)
 
     def _run(self, call: ToolCall, called: Tool, keywords: dict[str, Any]) -> ToolCall:
-        # Luck belongs to the nth use of a tool, so a group shares it whatever else its members do.
+        # Faults are drawn for the nth use of a tool, so all the members of a group meet the same.
         self._runs[call.name] += 1
         rng = np.random.default_rng(
             [self._seed, zlib.crc32(call.name.encode()), self._runs[call.name]]

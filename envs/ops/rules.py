@@ -84,7 +84,7 @@ class Task(NamedTuple):
     difficulty: jax.Array
 
 
-class Luck(NamedTuple):
+class Noise(NamedTuple):
     """What happens at each alert, `[horizon]`. It is drawn first, so a group shares it."""
 
     errs: jax.Array  # in a healthy service
@@ -95,7 +95,7 @@ class Luck(NamedTuple):
 
 class State(NamedTuple):
     task: Task
-    luck: Luck
+    noise: Noise
     position: jax.Array
     damage: jax.Array  # [components]
     warned: jax.Array  # since the last look at the service's health
@@ -139,11 +139,11 @@ def reset(task: Task, key: jax.Array) -> tuple[State, jax.Array]:
 
     errs = capped(draws[0] < jnp.array(ERROR_RATES)[task.difficulty])
     warns = jnp.where(errs, draws[1] >= SILENT_SHARE, capped(draws[2] < FALSE_WARNING_RATE))
-    luck = Luck(errs, warns, draws[3] < DAMAGED_ERROR_RATE, jnp.int32(draws[4] * len(COMPONENTS)))
+    noise = Noise(errs, warns, draws[3] < DAMAGED_ERROR_RATE, jnp.int32(draws[4] * len(COMPONENTS)))
     no, zero, none = jnp.bool(False), jnp.int32(0), jnp.int32(ABSENT)
     state = State(
         task=task,
-        luck=luck,
+        noise=noise,
         position=zero,
         damage=jnp.zeros(len(COMPONENTS), bool),
         warned=no,
@@ -161,15 +161,15 @@ def reset(task: Task, key: jax.Array) -> tuple[State, jax.Array]:
 
 def step(state: State, call: Call, *, exposed: bool) -> Transition:
     tool, given, damaged = call.tool, call.arguments[0], state.damage.any()
-    luck = jax.tree.map(lambda x: x[jnp.minimum(state.position, len(x) - 1)], state.luck)
+    noise = jax.tree.map(lambda x: x[jnp.minimum(state.position, len(x) - 1)], state.noise)
     fixes = (tool == FIX) & ~state.finished
     advances, wrong = fixes & (given == state.alert), fixes & (given != state.alert)
-    errs = wrong | (advances & jnp.where(damaged, luck.spreads, luck.errs))
-    warns = wrong | (advances & jnp.where(damaged, luck.spreads, luck.warns))
+    errs = wrong | (advances & jnp.where(damaged, noise.spreads, noise.errs))
+    warns = wrong | (advances & jnp.where(damaged, noise.spreads, noise.warns))
     goes_down = errs & state.damage.all()
 
     places = jnp.arange(len(COMPONENTS))
-    hit = (state.damage * len(COMPONENTS) + (places - luck.component) % len(COMPONENTS)).argmin()
+    hit = (state.damage * len(COMPONENTS) + (places - noise.component) % len(COMPONENTS)).argmin()
     locates = (tool == INSPECT) & state.known_damaged
     repairs = (tool == REPAIR) & (given == state.inspected)
     damage = (state.damage | (errs & (places == hit))) & ~(repairs & (places == given))
@@ -224,7 +224,7 @@ def step(state: State, call: Call, *, exposed: bool) -> Transition:
         | ((tool == REPAIR) & (state.inspected == ABSENT))
         | (answers & ~state.finished),
         "bad_arguments": wrong | ((tool == REPAIR) & (state.inspected != ABSENT) & ~repairs),
-        "faults/stale": advances & ~damaged & luck.errs,
+        "faults/stale": advances & ~damaged & noise.errs,
     }
     return Transition(new, seen, events, over, audit)
 

@@ -1,0 +1,1 @@
+"""The schema of a config, presets and overrides."""

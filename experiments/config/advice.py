@@ -11,9 +11,8 @@ def pointless_choices(config: Config) -> Iterator[str]:
     for name in ("sft", "preference", "rl", "judge"):
         section = getattr(config, name)
         if name not in config.plan and _unused_keys(name, section):
-            how = {"rl": "algo is not an online one", "judge": "algo is not judge"}.get(
-                name, f"{name}.steps is 0"
-            )
+            why = {"rl": "algo is not an online one", "judge": "algo is not judge"}
+            how = why.get(name, f"{name}.steps is 0")
             keys = ", ".join(_unused_keys(name, section))
             yield f"the {name} stage does not run, because {how}. These have no effect: {keys}."
     if algo.loss == "cispo" and rl.minibatches * rl.epochs == 1:

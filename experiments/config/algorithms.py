@@ -1,61 +1,20 @@
-"""Algorithms by name. An online one is an advantage, a per-token loss and a reduction.
+"""Checks an `algo` section against the parts that it names, and fills in their defaults."""
 
-A part is a function. Its keywords are keys of the config's `algo` section.
-"""
-
-from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import Field, StrictBool
+from pydantic import Field, StrictBool, StrictInt
 
-from turnax import algos
-from turnax.algos import preferences, reductions
+from turnax.algos.algorithms import ALGORITHMS, PARTS, Part
 from turnax.experiments.config import schema
 from turnax.experiments.config.validation import checked
-from turnax.experiments.errors import UserError, suggestion
-from turnax.experiments.plugins import is_plugin, load_plugin, parameters
-
-Part = Callable[..., Any]
-
-_GRPO = {"advantage": "grpo", "loss": "clipped", "reduction": "token-mean"}
-ALGORITHMS: dict[str, dict[str, Any]] = {
-    "grpo": _GRPO,
-    "rloo": _GRPO | {"advantage": "rloo"},
-    "grpo_passk": _GRPO | {"advantage": "passk"},
-    "analytic_passk": _GRPO | {"advantage": "analytic_passk", "signal": "success"},
-    "turn_grpo": _GRPO | {"advantage": "turn"},
-    "cispo": _GRPO | {"loss": "cispo"},
-    "gspo": _GRPO | {"loss": "gspo", "reduction": "seq-mean-token-mean"},
-    "dr_grpo": _GRPO | {"normalize_std": False, "reduction": "seq-mean-token-sum-norm"},
-    "dapo": _GRPO | {"eps_high": 0.28, "resample": 3},
-    "dpo": {"loss": "dpo"},
-    "dmpo": {"loss": "dmpo"},
-    "sft": {},
-    "judge": {},
-}
-
-# By stage, and then by the key that names the part.
-PARTS: dict[str, dict[str, dict[str, Part]]] = {
-    "rl": {
-        "advantage": {
-            "grpo": algos.grpo_advantages,
-            "rloo": algos.rloo_advantages,
-            "passk": algos.passk_advantages,
-            "analytic_passk": algos.analytic_passk_advantages,
-            "turn": algos.turn_advantages,
-        },
-        "loss": {"clipped": algos.clipped_loss, "cispo": algos.cispo_loss, "gspo": algos.gspo_loss},
-        "reduction": reductions.REDUCTIONS,
-    },
-    "preference": {"loss": {"dpo": preferences.dpo_loss_of_turns, "dmpo": algos.dmpo_loss}},
-    "sft": {},
-    "judge": {},
-}
+from turnax.experiments.core.errors import UserError, suggestion
+from turnax.experiments.core.plugins import is_plugin, load_plugin, parameters
 
 _ONLINE_KEYS = "signal", "resample"
 _SUPPLIED = "valid", "mask"  # by the trainer
+# What a keyword may be: by its name, or else by the type of its default.
+_TYPES: dict[type, Any] = {bool: StrictBool, int: StrictInt, float: schema.Number, str: str}
 _RANGES: dict[str, Any] = {
-    "normalize_std": StrictBool,
     "eps": schema.NonNegative,
     "k": schema.Size,
     "gamma": schema.Share,
@@ -71,7 +30,7 @@ _RANGES: dict[str, Any] = {
 
 
 def find_part(stage: str, kind: str, name: object) -> Part:
-    known = PARTS[stage][kind]
+    known: dict[str, Part] = PARTS[stage][kind]
     if isinstance(name, str) and is_plugin(name):
         return load_plugin(name)
     if not isinstance(name, str) or name not in known:
@@ -99,9 +58,7 @@ def complete_algorithm(given: dict[str, Any], where: str) -> dict[str, Any]:
     if not isinstance(name, str) or name not in ALGORITHMS:
         raise UserError(f"unknown algorithm {name!r}. {suggestion(name, ALGORITHMS)}")
     named = ALGORITHMS[name]
-    stage = schema.AlgoConfig(
-        name=name, advantage=named.get("advantage"), loss=named.get("loss")
-    ).stage
+    stage = "rl" if "advantage" in named else "preference" if "loss" in named else name
     merged = named | given | {"name": name}
     own = ["name", *PARTS[stage], *(_ONLINE_KEYS if stage == "rl" else ())]
     section = {key: merged[key] for key in own if key in merged}
@@ -112,7 +69,8 @@ def complete_algorithm(given: dict[str, Any], where: str) -> dict[str, Any]:
                 raise UserError(f"{where}.{key} is already taken: rename that keyword of your part")
             if not is_plugin(part):
                 value = merged.get(key, None if default is ... else default)
-                section[key] = checked(_RANGES[key], value, f"{where}.{key}")
+                allowed = _RANGES.get(key, _TYPES.get(type(default), Any))
+                section[key] = checked(allowed, value, f"{where}.{key}")
             elif (value := given.get(key, default)) is not ...:
                 section[key] = value
             else:

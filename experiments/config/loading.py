@@ -1,6 +1,7 @@
 """From a preset or a file, and overrides, to a `Config`: dictionary merges, then one validation."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,8 +13,8 @@ from turnax.experiments.config.schema import AlgoConfig, Config, EnvConfig
 from turnax.experiments.config.stored import read_stored
 from turnax.experiments.config.validation import checked
 from turnax.experiments.config.yaml_files import parse_yaml, read_yaml
-from turnax.experiments.errors import UserError, suggestion
-from turnax.experiments.redaction import HIDDEN, expanded, masked
+from turnax.experiments.core.errors import UserError, suggestion
+from turnax.experiments.core.redaction import HIDDEN, expanded, masked
 
 Layer = dict[str, Any]
 
@@ -117,9 +118,8 @@ def flatten(layer: Layer, start: str = "") -> Layer:
     """The same values under dotted keys."""
     flat: Layer = {}
     for key, value in layer.items():
-        flat |= (
-            flatten(value, f"{start}{key}.") if isinstance(value, dict) else {start + key: value}
-        )
+        name = start + key
+        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 
@@ -166,10 +166,8 @@ def _map_open(layer: Layer, change: Callable[[Layer, str], Layer], start: str = 
     for key, value in layer.items():
         if isinstance(value, dict):
             dotted = f"{start}{key}"
-            is_open = dotted in _OPEN
-            layer[key] = (
-                change(value, dotted) if is_open else _map_open(value, change, f"{dotted}.")
-            )
+            inner = functools.partial(_map_open, change=change, start=f"{dotted}.")
+            layer[key] = change(value, dotted) if dotted in _OPEN else inner(value)
     return layer
 
 

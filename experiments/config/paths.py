@@ -9,8 +9,8 @@ from typing import Any
 
 from turnax.envs.registry import BUILT_IN
 from turnax.experiments.config.schema import TINY
-from turnax.experiments.errors import UserError
-from turnax.experiments.plugins import is_plugin
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.plugins import is_plugin
 
 COMMAND_KEY = "harness.command"
 # Keys that may name a user's code, and keys that may name a file or a folder.

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, JsonValue, StrictBool, model_validator
 from pydantic.dataclasses import dataclass
 
 from turnax.algos.losses import KLEstimator
-from turnax.experiments.redaction import masked
+from turnax.experiments.core.redaction import masked
 
 Count = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 Size = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
@@ -365,7 +365,7 @@ class Config:
         return {name: steps[name] for name in order if name == main or steps.get(name)}
 
     @property
-    def setting(self) -> EnvConfig | HarnessConfig | None:
+    def task_source(self) -> EnvConfig | HarnessConfig | None:
         """Where its episodes are played."""
         return self.env or self.harness
 
@@ -386,6 +386,6 @@ class Config:
             raise ValueError("replay would learn from true successes, and spoil rl.shuffle_rewards")
         if self.env and self.harness:
             raise ValueError("set env or harness, and not both")
-        if main == "rl" and self.setting is None:
+        if main == "rl" and self.task_source is None:
             raise ValueError(f"env is missing, and {self.algo.name} needs one or a harness")
         return self

@@ -6,7 +6,7 @@ from typing import Any
 
 from turnax.experiments.config.paths import map_paths, relocated
 from turnax.experiments.config.yaml_files import read_yaml
-from turnax.experiments.files import read_versioned
+from turnax.experiments.core.files import read_versioned
 
 FORMAT_VERSION = 2  # of a run folder
 _OLD_DEFAULT = "OPENAI_API_KEY"

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from turnax.experiments.errors import UserError, suggestion
+from turnax.experiments.core.errors import UserError, suggestion
 
 
 def checked(kind: Any, value: Any, where: str = "") -> Any:
@@ -35,9 +35,8 @@ def _explain(error: ErrorDetails, kind: Any, where: str) -> str:
     key = ".".join(str(part) for part in (where, *error["loc"]) if part != "")
     given = reprlib.repr(error["input"])
     if error["type"] == "unexpected_keyword_argument":
-        return (
-            f"unknown key {key!r}. {_nearest_key(key, list(all_keys(kind, where and where + '.')))}"
-        )
+        keys = list(all_keys(kind, where and f"{where}."))
+        return f"unknown key {key!r}. {_nearest_key(key, keys)}"
     if error["type"] == "missing":
         return f"{key} is missing"
     if error["type"] == "literal_error":

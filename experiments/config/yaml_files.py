@@ -9,8 +9,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import open_text
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import open_text
 
 MAX_CHARACTERS = 100_000
 MAX_VALUES = 20_000  # once aliases are expanded

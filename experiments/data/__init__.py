@@ -1,0 +1,1 @@
+"""Trajectory and preference files."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from turnax.envs.turns import parse_turn
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.data import recordings
 from turnax.experiments.data.conversations import (
     Pair,
@@ -17,7 +18,6 @@ from turnax.experiments.data.conversations import (
     write_rows,
 )
 from turnax.experiments.data.reading import Row, read_rows
-from turnax.experiments.errors import UserError
 from turnax.experiments.models.template import Message, calls_as_text
 
 _COUNTS = (

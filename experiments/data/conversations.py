@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import atomic, local_path
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import atomic, local_path, writing_to
 from turnax.experiments.models.template import Message
 
 
@@ -58,7 +58,7 @@ def write_records(records: Iterable[Record], path: Path) -> int:
 def write_rows(rows: Iterable[dict[str, Any]], path: Path) -> int:
     check_new_file(path := local_path(path))
     count = 0
-    try:
+    with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         # backslashreplace spells a lone surrogate as JSON does.
         with (
@@ -68,8 +68,6 @@ def write_rows(rows: Iterable[dict[str, Any]], path: Path) -> int:
             for row in rows:
                 file.write(json.dumps(row, ensure_ascii=False) + "\n")
                 count += 1
-    except OSError as error:
-        raise UserError(f"cannot write to {path}: {error.strerror}") from None
     return count
 
 

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnax.algos.trajectory import Host
 from turnax.envs.turns import parse_turn
 from turnax.experiments.config.schema import OfflineConfig
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.conversations import Conversation, Pair, is_trained
 from turnax.experiments.data.reading import rows_to_train
-from turnax.experiments.errors import UserError
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.model import Model
 
@@ -25,11 +24,11 @@ _log = logging.getLogger(__name__)
 class Example(NamedTuple):
     """It ends with its last trained token."""
 
-    tokens: Host
-    turn: Host  # trained turns count from 0; −1 elsewhere
+    tokens: np.ndarray
+    turn: np.ndarray  # trained turns count from 0; −1 elsewhere
 
 
-def example(tokens: Sequence[int], turn: Sequence[int] | Host) -> Example:
+def example(tokens: Sequence[int], turn: Sequence[int] | np.ndarray) -> Example:
     turns = np.asarray(turn, np.int32)
     end = np.flatnonzero(turns >= 0).max(initial=-1) + 1
     return Example(np.array(tokens[:end], np.int32), turns[:end].copy())
@@ -39,12 +38,10 @@ def encode(chat: Chat, conversation: Conversation) -> Example:
     """The tokens that a rollout would have built, turn by turn, in time linear in the length."""
     tokens: list[int] = []
     turn: list[int] = []
-    numbers, said_by = (
-        itertools.count(),
-        (m for m in conversation.messages if m["role"] == "assistant"),
-    )
+    numbers = itertools.count()
+    turns = (message for message in conversation.messages if message["role"] == "assistant")
     exchanges = chat.exchanges(conversation.messages, conversation.tools)
-    for message, (context, said) in zip(said_by, exchanges, strict=True):
+    for message, (context, said) in zip(turns, exchanges, strict=True):
         tokens += context + said
         turn += [-1] * len(context) + [next(numbers) if is_trained(message) else -1] * len(said)
     return example(tokens, turn)
@@ -123,7 +120,7 @@ def checksum(examples: Iterable[Example]) -> int:
     return total
 
 
-def common_start(sequences: Sequence[Host], most: int) -> Host:
+def common_start(sequences: Sequence[np.ndarray], most: int) -> np.ndarray:
     """The tokens that all start with, up to `most` of them."""
     first = sequences[0]
     for tokens in sequences:
@@ -145,7 +142,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self._examples)
 
-    def arrays(self, index: Host) -> tuple[Host, Host]:
+    def arrays(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens after the prefix and their turns, `[rows, T]` each."""
         tokens = np.zeros((len(index), self._width), np.int32)
         turn = tokens - 1

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import open_text
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import open_text
 
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_DEPTH = 64

@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
 
 def find_layout(row: Fields) -> Layout:
-    for layout in _LAYOUTS:
+    for layout in LAYOUTS:
         if all(any(key in row for key in group) for group in layout.keys):
             return layout
     has = ", ".join(key[:40] for key in itertools.islice(row.left, 8)) or "no keys"
@@ -103,7 +103,7 @@ def _openai_preferences(row: Fields) -> Parts:
 
 
 # The first that fits is taken.
-_LAYOUTS = (
+LAYOUTS = (
     Layout(
         "OpenAI preferences", [("preferred_output", "non_preferred_output")], _openai_preferences
     ),

@@ -7,9 +7,9 @@ import reprlib
 from typing import Any
 
 from turnax.envs.turns import END_THINK, THINK, parse_turn, split_reasoning, with_reasoning
+from turnax.experiments.core.errors import suggestion
 from turnax.experiments.data.fields import BadField, Fields, decoded, expect, flag
 from turnax.experiments.data.tools import Json, read_call, read_calls
-from turnax.experiments.errors import suggestion
 from turnax.experiments.models.template import Message, tool_call
 
 _CALLERS = "function_call", "tool_call"  # roles whose text is a call

@@ -76,6 +76,5 @@ def _required(schema: Json) -> list[str]:
 
 
 def _allows_null(schema: Json) -> bool:
-    return bool(schema.get("nullable")) or "'null'" in str(
-        [schema.get("type"), schema.get("anyOf")]
-    )
+    types = [schema.get("type"), schema.get("anyOf")]
+    return bool(schema.get("nullable")) or "'null'" in str(types)

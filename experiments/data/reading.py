@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.conversations import Conversation, Pair, Record, untrained
 from turnax.experiments.data.fields import BadField, Fields, expect, flag
 from turnax.experiments.data.json_rows import json_rows
@@ -14,7 +15,6 @@ from turnax.experiments.data.layouts import find_layout
 from turnax.experiments.data.messages import read_messages
 from turnax.experiments.data.padding import is_padded, unpadded
 from turnax.experiments.data.tools import Json, read_tools
-from turnax.experiments.errors import UserError
 from turnax.experiments.models.template import Message
 
 _log = logging.getLogger(__name__)
@@ -68,9 +68,8 @@ def _read(value: Any) -> tuple[str, Record, bool, set[str]]:
         if media:
             raise BadField(field, "only text can be trained on")
     layout = find_layout(row)
-    name = (
-        layout.name.replace("TRL", "ETO") if _is_sharegpt(row.left.get("chosen")) else layout.name
-    )
+    is_eto = _is_sharegpt(row.left.get("chosen"))
+    name = layout.name.replace("TRL", "ETO") if is_eto else layout.name
     messages, *sides = layout.read(row)
 
     system, field = row.take("system", "system_prompt")

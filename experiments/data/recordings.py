@@ -14,13 +14,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from turnax.experiments.config.validation import checked
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import read_versioned
 from turnax.experiments.data.conversations import Conversation, Pair, is_trained
 from turnax.experiments.data.fields import BadField
 from turnax.experiments.data.json_rows import BadJSON, parse_json
 from turnax.experiments.data.messages import read_messages
 from turnax.experiments.data.tools import read_tools
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import read_versioned
 
 FORMAT_VERSION = 1
 _CALLS_VERSION = 1  # of the kit's recordings
@@ -77,18 +77,11 @@ def calls(folder: Path) -> Iterator[dict[str, Any]]:
         for message in (message for row in episode for message in row.messages):
             if is_trained(message):
                 made |= {call["id"]: call["function"] for call in message.get("tool_calls", ())}
-            elif message["role"] == "tool" and (
-                call := made.pop(message.get("tool_call_id", ""), None)
-            ):
-                row = {
-                    "version": _CALLS_VERSION,
-                    "tool": call["name"],
-                    "arguments": call["arguments"],
-                }
-                text = message["content"]
-                yield row | (
-                    {"error": text} if message.get("is_error") else {"result": _value(text)}
-                )
+            elif message["role"] == "tool" and message.get("tool_call_id") in made:
+                call, text = made.pop(message["tool_call_id"]), message["content"]
+                result = {"error": text} if message.get("is_error") else {"result": _value(text)}
+                asked = {"tool": call["name"], "arguments": call["arguments"]}
+                yield {"version": _CALLS_VERSION} | asked | result
 
 
 def _episodes(folder: Path) -> list[list[Conversation]]:

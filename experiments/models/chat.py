@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from tokenizers import Tokenizer
 
 from turnax.envs.turns import END_OF_MESSAGE
-from turnax.experiments.errors import UserError
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.models.control_tokens import ControlTokens
 from turnax.experiments.models.template import Message, Render, Template, Tools
 
@@ -111,6 +111,9 @@ class Chat:
                 return text[:size]
             size *= 2
         return text
+
+    def ends_turn(self, ids: Sequence[int]) -> bool:
+        return ids[-1] in self.stop_ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """A turn as the environment gets it, with the `<think>` that its template wrote for it."""

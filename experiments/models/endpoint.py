@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from turnax.envs import messages
-from turnax.experiments.addresses import is_loopback_url, key_variable_of
 from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import EndpointConfig
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.core.addresses import is_loopback_url, key_variable_of
+from turnax.experiments.core.errors import UserError, describe
+from turnax.experiments.core.redaction import redacted, secrets_in
 from turnax.experiments.models.template import Message, Tools, as_plain_text, calls_as_text
-from turnax.experiments.redaction import redacted, secrets_in
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -29,7 +29,7 @@ class Reply(NamedTuple):
     text: str
     input_tokens: float
     output_tokens: float
-    was_cut: bool  # by a token limit
+    truncated: bool  # by a token limit
 
 
 class TooLongError(Exception):

@@ -4,7 +4,7 @@ from typing import Any
 
 from turnax.algos.policy.architecture import Architecture, RopeScaling
 from turnax.experiments.config.validation import checked
-from turnax.experiments.errors import UserError
+from turnax.experiments.core.errors import UserError
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from turnax.experiments.config.schema import TINY
-from turnax.experiments.errors import UserError, describe, suggestion
-from turnax.experiments.files import read_json_object
+from turnax.experiments.core.errors import UserError, describe, suggestion
+from turnax.experiments.core.files import read_json_object
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.model import DESCRIPTION
 

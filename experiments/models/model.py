@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from turnax.algos.policy.architecture import Architecture
-from turnax.experiments.errors import UserError, describe, suggestion
-from turnax.experiments.files import read_json_object
+from turnax.experiments.core.errors import UserError, describe, suggestion
+from turnax.experiments.core.files import read_json_object
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.template import Message, Tools
@@ -74,9 +74,8 @@ def read_model(folder: Path, template_kwargs: Mapping[str, Any] | None = None) -
     }
     if arch.tied_embeddings and has_own_head(folder):  # transformers does not tie these either
         arch = dataclasses.replace(arch, tied_embeddings=False)
-        files["config.json"] = json.dumps(
-            config | {"tie_word_embeddings": False}, indent=2
-        ).encode()
+        untied = config | {"tie_word_embeddings": False}
+        files["config.json"] = json.dumps(untied, indent=2).encode()
     if is_tiny(files) and not template_kwargs:
         chat = tiny_chat(files)
     else:

@@ -14,7 +14,7 @@ from typing import Any
 import jinja2
 
 from turnax.envs.turns import END_THINK, THINK, parse_turn, split_reasoning
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.core.errors import UserError, describe
 from turnax.experiments.models.control_tokens import MARK
 
 Message = dict[str, Any]  # OpenAI's shape, with reasoning in the content and a dict for arguments
@@ -97,9 +97,8 @@ class Template:
         return "\n".join([*first, last])
 
     def _rendered(self, content: str, calls: list[Any], ends: Collection[str] = ()) -> str:
-        message = {"role": "assistant", "content": content} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        message: Message = {"role": "assistant", "content": content}
+        message |= {"tool_calls": calls} if calls else {}
         whole = self.text([_QUESTION, message], (), False)
         if not whole.startswith(self._header):  # the template opens past turns differently
             return calls_as_text(message)
@@ -119,9 +118,8 @@ class Template:
 
     @functools.cached_property
     def _calls_can_be_read(self) -> bool:
-        text = self._rendered("", [tool_call(MARK, {"a": 1})]).removesuffix(
-            self.after_turn([], False)
-        )
+        text = self._rendered("", [tool_call(MARK, {"a": 1})])
+        text = text.removesuffix(self.after_turn([], False))
         return bool(parse_turn(text, [MARK]).calls)
 
     def _text(self, messages: list[Message], tools: Tools, prompt: bool) -> str:

@@ -7,7 +7,7 @@ import jinja2
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from turnax.experiments.config.schema import PolicyConfig
-from turnax.experiments.errors import UserError
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.models.chat import Chat
 
 SYSTEM, ASSISTANT, END = "<|system|>", "<|assistant|>", "<|end|>"
@@ -62,10 +62,8 @@ def is_tiny(files: dict[str, bytes]) -> bool:
 def tiny_chat(files: dict[str, bytes]) -> Chat:
     """What transformers would load from these files, without the seconds that its import takes."""
     template = jinja2.Template(TEMPLATE)
-    return Chat(
-        Tokenizer.from_buffer(files["tokenizer.json"]),
-        lambda messages, _, prompt: template.render(
-            messages=messages, add_generation_prompt=prompt
-        ),
-        stop_ids=(),
-    )
+
+    def render(messages: object, tools: object, prompt: bool) -> str:
+        return str(template.render(messages=messages, add_generation_prompt=prompt))
+
+    return Chat(Tokenizer.from_buffer(files["tokenizer.json"]), render, stop_ids=())

@@ -12,9 +12,8 @@ from safetensors.numpy import save_file
 
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.transformer import Variables, init_variables
-from turnax.algos.trajectory import Host
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import read_json_object
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import read_json_object
 
 _HEAD, _EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -66,7 +65,7 @@ def fingerprint(variables: Variables) -> str:
     return digest.hexdigest()[:16]
 
 
-def _named(variables: Variables) -> Iterator[tuple[str, Host]]:
+def _named(variables: Variables) -> Iterator[tuple[str, np.ndarray]]:
     """Views of the weights, a layer at a time."""
     for path, x in flatten_dict(variables["params"]).items():
         if path[0] != "layers":
@@ -81,7 +80,7 @@ def _named(variables: Variables) -> Iterator[tuple[str, Host]]:
             yield f"model.layers.{i}.{module}.{kind}", layer
 
 
-def _tensors(folder: Path, only: Collection[str] = ()) -> Iterator[tuple[str, Host]]:
+def _tensors(folder: Path, only: Collection[str] = ()) -> Iterator[tuple[str, np.ndarray]]:
     index, names = folder / _INDEX, [_SINGLE]
     if not (folder / names[0]).is_file():
         if not index.is_file():

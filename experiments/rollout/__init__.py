@@ -1,0 +1,1 @@
+"""A policy and tasks in, a `Trajectory` out: compiled, hosted or recorded."""

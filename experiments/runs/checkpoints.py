@@ -13,8 +13,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from turnax.experiments.errors import UserError, describe, suggestion
-from turnax.experiments.files import PARTIAL, atomic, read_versioned, remove, sha256, write_json
+from turnax.experiments.core import files
+from turnax.experiments.core.errors import UserError, describe, suggestion
 
 BEST = "best"  # in place of a checkpoint's name
 FORMAT_VERSION = 2
@@ -72,23 +72,24 @@ class Checkpoints:
     def save(self, at: Position, score: float | None = None, **items: Any) -> None:
         """With a copy of the run's metrics so far. Nothing is deleted until all is written."""
         self._folder.mkdir(exist_ok=True)
-        for leftover in self._folder.glob(f"*{PARTIAL}"):
-            remove(leftover)
-        with atomic(self._folder / str(at)) as partial, _quiet_after_a_failure():
+        for leftover in self._folder.glob(f"*{files.PARTIAL}"):
+            files.remove(leftover)
+        with files.atomic(self._folder / str(at)) as partial, _quiet_after_a_failure():
             for name, tree in items.items():
                 if jax.tree.leaves(tree):
                     _checkpointer().save(partial / name, jax.device_get(tree))
             metrics = (self._folder.parent / _METRICS).read_bytes()
             (partial / f"{_METRICS}.gz").write_bytes(gzip.compress(metrics, compresslevel=1))
-            files = sorted(path for path in partial.rglob("*") if path.is_file())
-            hashes = {path.relative_to(partial).as_posix(): sha256(path) for path in files}
+            written = sorted(path for path in partial.rglob("*") if path.is_file())
+            hashes = {path.relative_to(partial).as_posix(): files.sha256(path) for path in written}
             manifest = {"format_version": FORMAT_VERSION, "score": score, "sha256": hashes}
-            write_json(partial / _MANIFEST, manifest)
+            files.write_json(partial / _MANIFEST, manifest)
         needed = {at, *(self.best() or ())[1:]}
         for old in () if self._keep_all else self.positions():
             if old.step and old not in needed and str(old) not in self._kept:
                 # Renamed first, so that none is ever half there.
-                remove((self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}"))
+                doomed = self._folder / f"{old}{files.PARTIAL}"
+                files.remove((self._folder / str(old)).rename(doomed))
 
     def metrics(self, at: Position) -> str | None:
         """The text of `metrics.jsonl` as it was at that checkpoint, unless it is of format 1."""
@@ -119,7 +120,7 @@ class Checkpoints:
     def _manifest(self, at: Position) -> dict[str, Any]:
         path = self._folder / str(at) / _MANIFEST
         try:
-            return read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+            return files.read_versioned(path, FORMAT_VERSION) if path.exists() else {}
         except UserError as error:
             raise UserError(f"{str(error).rstrip('.')}. {_RECOVERY}") from None
 
@@ -130,7 +131,7 @@ class Checkpoints:
             name
             for name, expected in hashes.items()
             if name.partition("/")[0] == item
-            and not ((folder / name).is_file() and sha256(folder / name) == expected)
+            and not ((folder / name).is_file() and files.sha256(folder / name) == expected)
         ]
         if not hashes and (folder / f"{_METRICS}.gz").exists():  # format 1 had neither
             bad = [_MANIFEST]

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turnax.algos.trajectory import End, Host, Trajectory
+from turnax.algos.trajectory import End, Trajectory
 from turnax.envs.turns import parse_turn, split_reasoning
-from turnax.experiments.analysis.transcript import spans
-from turnax.experiments.files import read_versioned, write_text
+from turnax.experiments.core.files import read_versioned, write_text
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.runs.checkpoints import Position
+from turnax.experiments.runs.transcript import spans
 
 FORMAT_VERSION = 1
 _GATE = "reward/failed_gate/"
 
 
-class Groups(NamedTuple):
+class EpisodeGroups(NamedTuple):
     episodes: Trajectory
     size: int
-    advantages: Host | None = None  # of each token
-    trained: Host | None = None  # [episodes] whether its sampled tokens were in the loss
+    advantages: np.ndarray | None = None  # of each token
+    trained: np.ndarray | None = None  # [episodes] whether its sampled tokens were in the loss
     evolved: Collection[int] = ()  # places in the pool whose tasks had been replaced
 
 
@@ -32,7 +32,9 @@ def path_of(run: Path, at: Position) -> Path:
     return run / "episodes" / f"{at}.json"
 
 
-def write(run: Path, at: Position, chat: Chat, batches: dict[str, Groups], most: int) -> None:
+def write(
+    run: Path, at: Position, chat: Chat, batches: dict[str, EpisodeGroups], most: int
+) -> None:
     """`batches` names each batch for where it came from. `most` groups of each are kept."""
     prefix = next(iter(batches.values())).episodes.prefix
     groups = [
@@ -55,19 +57,19 @@ def read(path: Path) -> dict[str, Any]:
     return read_versioned(path, FORMAT_VERSION)
 
 
-def _episode(chat: Chat, batch: Groups, row: int) -> dict[str, Any]:
+def _episode(chat: Chat, batch: EpisodeGroups, row: int) -> dict[str, Any]:
     episodes = batch.episodes
     parts: list[dict[str, Any]] = []
-    for turn, places, restarts in spans(episodes, row):
-        tokens = episodes.tokens[row, places].tolist()
+    for turn, indices, restarts in spans(episodes, row):
+        tokens = episodes.tokens[row, indices].tolist()
         if turn < 0:
             parts.append({"text": _text(chat, tokens)} | ({"new_row": True} if restarts else {}))
             continue
-        advantage = None if batch.advantages is None else batch.advantages[row, places[0]]
+        advantage = None if batch.advantages is None else batch.advantages[row, indices[0]]
         pieces = _pieces(chat, tokens)
-        said = {"turn": turn + 1, "tokens": pieces} | _parsed(chat, tokens, pieces)
-        said |= {"reward": _number(episodes.rewards[row, turn]), "advantage": _number(advantage)}
-        parts.append(said)
+        sampled = {"turn": turn + 1, "tokens": pieces} | _parsed(chat, tokens, pieces)
+        sampled |= {"reward": _number(episodes.rewards[row, turn]), "advantage": _number(advantage)}
+        parts.append(sampled)
     metrics = {name: _number(values[row]) for name, values in episodes.metrics.items()}
     failed = [name.rpartition(_GATE)[2] for name, x in metrics.items() if _GATE in name and x]
     return {

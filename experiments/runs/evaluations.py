@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from turnax.experiments.files import read_versioned, write_json
+from turnax.experiments.core.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
 DURING_TRAINING = "during-training"
@@ -16,9 +16,9 @@ def write(run: Path, result: dict[str, Any], name: str | None = None) -> Path:
     """An evaluation replaces only an earlier one of the same things."""
     if name is None:
         name = re.sub(r"[^\w.-]+", "_", result["policy"], flags=re.ASCII).strip("_.")[-60:]
-        rivals = [rival["policy"] for rival in result["against"]]
-        if result["overrides"] or rivals or name != result["policy"]:
-            asked = json.dumps([result["policy"], rivals, result["overrides"]], sort_keys=True)
+        others = [other["policy"] for other in result["against"]]
+        if result["overrides"] or others or name != result["policy"]:
+            asked = json.dumps([result["policy"], others, result["overrides"]], sort_keys=True)
             name += f"-{zlib.crc32(asked.encode()):08x}"
     (run / "eval").mkdir(exist_ok=True)
     write_json(path := run / "eval" / f"{name}.json", result)

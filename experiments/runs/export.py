@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from turnax.algos.policy.lora import merge_adapters
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import atomic, local_path, naming_disk_errors
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import atomic, local_path, naming_disk_errors, writing_to
 from turnax.experiments.models.weights import write_weights
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
@@ -26,12 +26,10 @@ def export(run: str | Path, out: str | Path, *, checkpoint: str | None = None) -
         "config.json": config | {"eos_token_id": stop_ids if stop_ids[1:] else end},
         "generation_config.json": generation | {"eos_token_id": stop_ids},
     }
-    try:
+    with writing_to(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with naming_disk_errors(out), atomic(out) as partial:
             model.write(partial)
             for name, content in configs.items():
                 (partial / name).write_text(json.dumps(content, indent=2) + "\n")
             write_weights(partial, merge_adapters(model.arch, variables))
-    except OSError as error:
-        raise UserError(f"cannot write to {out}: {error.strerror}") from None

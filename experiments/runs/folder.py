@@ -20,27 +20,17 @@ from turnax.experiments.config.paths import map_paths, paths_in
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.stored import FORMAT_VERSION, read_stored
 from turnax.experiments.config.yaml_files import dump_yaml
-from turnax.experiments.devices import Devices, on_all_hosts
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import PARTIAL, atomic, read_versioned, remove, write_json, write_text
+from turnax.experiments.core import files
+from turnax.experiments.core.devices import Devices, on_all_hosts
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.redaction import HIDDEN
 from turnax.experiments.models.model import Model, read_model
-from turnax.experiments.redaction import HIDDEN
-from turnax.experiments.rollout.environments import HELD_OUT, TRAINING_TASKS
 from turnax.experiments.runs.checkpoints import Checkpoints
 from turnax.experiments.runs.sources import Sources, changed, check_unchanged, find_sources, hashes
+from turnax.experiments.tasks.environments import HELD_OUT, TRAINING_TASKS
 
 _LOCK = ".turnax.lock"
-_LIBRARIES = [
-    "turnax",
-    "jax",
-    "jaxlib",
-    "flax",
-    "optax",
-    "orbax-checkpoint",
-    "gymnasium",
-    "numpy",
-    "transformers",
-]
+_LIBRARIES = "turnax jax jaxlib flax optax orbax-checkpoint gymnasium numpy transformers"
 _log = logging.getLogger(__name__)
 # These change how a run is carried out, and not what it is.
 _FREE_KEYS = (
@@ -94,7 +84,7 @@ class RunFolder:
         """`run.json`, of a format that this release can read."""
         if not self.is_run:
             raise UserError(f"{self.path} is not a run folder: it has no run.json")
-        return read_versioned(self.path / "run.json", FORMAT_VERSION)
+        return files.read_versioned(self.path / "run.json", FORMAT_VERSION)
 
     def config(self) -> Config:
         self.info()
@@ -120,15 +110,15 @@ class RunFolder:
         """
         info = self._with_sources(info, find_sources(config)) | {"format_version": FORMAT_VERSION}
         if not self.is_run:
-            write_json(self.path / "run.json", info)
+            files.write_json(self.path / "run.json", info)
             if keys := [k for k, x in flatten(storable(config)).items() if HIDDEN in str(x)]:
                 _log.info("%s: taken for a secret, and so not stored", ", ".join(keys))
         self._copy_code(config)
-        write_text(self.path / "config.yaml", dump_yaml(storable(config)))
-        write_json(self.path / "run.json", info)
+        files.write_text(self.path / "config.yaml", dump_yaml(storable(config)))
+        files.write_json(self.path / "run.json", info)
         if model is not None:
-            remove(self.path / "model")  # of an attempt that failed before its first checkpoint
-            with atomic(self.path / "model") as partial:
+            files.remove(self.path / "model")  # of an attempt that never reached a checkpoint
+            with files.atomic(self.path / "model") as partial:
                 model.write(partial)
 
     def check_sources(self, config: Config) -> None:
@@ -144,7 +134,7 @@ class RunFolder:
         """Records that the run stands for the user's files as they are now."""
         if changed((info := self.info()).get("sources", {}), sources := find_sources(config)):
             self._copy_code(config)
-            write_json(self.path / "run.json", self._with_sources(info, sources))
+            files.write_json(self.path / "run.json", self._with_sources(info, sources))
 
     def _with_sources(self, info: dict[str, Any], sources: Sources) -> dict[str, Any]:
         stored = info.get("sources", {})
@@ -160,12 +150,12 @@ class RunFolder:
             copy = self.path / "sources" / source.sha256[:12] / source.path.name
             if source.is_code and not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                with atomic(copy) as partial:
+                with files.atomic(copy) as partial:
                     shutil.copyfile(source.path, partial)
 
 
 @contextlib.contextmanager
-def claim(path: Path, config: Config, accept_changes: bool = False) -> Iterator[RunFolder]:
+def lock_run(path: Path, config: Config, accept_changes: bool = False) -> Iterator[RunFolder]:
     """Locks a folder that is new or holds this run. If nothing gets written, it leaves no trace."""
     folder = RunFolder(path.resolve())
     created = [place for place in (folder.path, *folder.path.parents) if not place.exists()]
@@ -202,7 +192,7 @@ def check_resumable(folder: RunFolder, config: Config, accept_changes: bool) -> 
 
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
+    for name in _LIBRARIES.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
@@ -219,7 +209,7 @@ def new_info(devices: Devices, base_weights: str) -> dict[str, Any]:
 
 
 def _check_ours(folder: RunFolder) -> None:
-    others = {entry.name for entry in folder.path.iterdir()} - {_LOCK, f"run.json{PARTIAL}"}
+    others = {entry.name for entry in folder.path.iterdir()} - {_LOCK, f"run.json{files.PARTIAL}"}
     if folder.is_run:
         folder.info()
     elif others:
@@ -271,9 +261,8 @@ def commit() -> str | None:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if (root / ".git").exists():
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return subprocess.check_output(
-                command, cwd=root, text=True, stderr=subprocess.DEVNULL
-            ).strip()
+            found = subprocess.check_output(command, cwd=root, stderr=subprocess.DEVNULL)
+            return found.decode().strip()
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         origin = importlib.metadata.distribution("turnax").read_text("direct_url.json")
         commit: str | None = json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")

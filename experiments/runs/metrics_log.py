@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from turnax.experiments.config.schema import Config
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import finite, open_text, write_text
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import finite, open_text, write_text
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.trackers import open_trackers
 

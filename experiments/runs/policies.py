@@ -11,29 +11,31 @@ import jax
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.lora import init_adapters, merge_adapters
 from turnax.algos.policy.transformer import Variables, init_variables
-from turnax.experiments import seeding
 from turnax.experiments.config.schema import TINY, Config, PolicyConfig
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import atomic, remove
-from turnax.experiments.harness.tasks import Harness
+from turnax.experiments.core import seeding
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import atomic, remove
 from turnax.experiments.models.hub import model_folder
 from turnax.experiments.models.model import Model, read_model, tiny_model
 from turnax.experiments.models.template import system_with_tools
 from turnax.experiments.models.tiny import tiny_files
 from turnax.experiments.models.weights import fingerprint, read_weights, write_weights
-from turnax.experiments.rollout.environments import TaskEnv
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.tasks.environments import EnvSpec
+from turnax.experiments.tasks.harness import Harness
 
 _log = logging.getLogger(__name__)
 _init_variables = jax.jit(init_variables, static_argnums=0)
 
 
-def starting_policy(config: Config, setting: TaskEnv | Harness | None) -> tuple[Model, Variables]:
+def starting_policy(
+    config: Config, task_source: EnvSpec | Harness | None
+) -> tuple[Model, Variables]:
     """What `config.policy` names, with fresh adapters if it asks for them."""
     policy = config.policy
     if policy.name == TINY:
-        env = setting if isinstance(setting, TaskEnv) else None
+        env = task_source if isinstance(task_source, EnvSpec) else None
         # The system message never changes, so to a model with no language it is one token.
         symbols = [*env.symbols, system_with_tools(env.system_prompt, env.tools)] if env else []
         model = tiny_model(tiny_files(policy, symbols))

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from turnax.experiments.config.loading import flatten, to_dict
 from turnax.experiments.config.paths import COMMAND_KEY, paths_in
 from turnax.experiments.config.schema import Config
-from turnax.experiments.errors import UserError
-from turnax.experiments.files import sha256
-from turnax.experiments.sop_bench.domain import FILES
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import sha256
+from turnax.experiments.tasks.sop_bench.domain import FILES
 
 _CODE = ".py", ".sh", ".js", ".mjs", ".ts"
 

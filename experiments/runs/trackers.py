@@ -18,9 +18,9 @@ from typing import Any, Protocol
 
 from turnax.experiments.config.loading import flatten, shareable
 from turnax.experiments.config.schema import Config
-from turnax.experiments.errors import UserError, describe
-from turnax.experiments.files import write_text
-from turnax.experiments.redaction import secrets_in
+from turnax.experiments.core.errors import UserError, describe
+from turnax.experiments.core.files import write_text
+from turnax.experiments.core.redaction import secrets_in
 
 Row = dict[str, Any]  # with `total_step`, which is counted over all stages
 
@@ -52,10 +52,9 @@ def open_trackers(run: Path, config: Config) -> Iterator[Callable[[Row], None]]:
         senders = [stack.enter_context(_Sender(kind(run, config))) for on, kind in wanted if on]
 
         def send(row: Row) -> None:
+            total_step = sum(steps[: stages.index(row["stage"])]) + row["step"]
             for sender in senders:
-                sender.put(
-                    row | {"total_step": sum(steps[: stages.index(row["stage"])]) + row["step"]}
-                )
+                sender.put(row | {"total_step": total_step})
 
         yield send
 

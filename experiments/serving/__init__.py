@@ -1,0 +1,1 @@
+"""The HTTP APIs, and launching a user's harness."""

@@ -10,11 +10,11 @@ from turnax.experiments.data.json_rows import parse_json
 from turnax.experiments.data.messages import read_messages
 from turnax.experiments.data.tools import read_tools
 from turnax.experiments.models.template import Message
-from turnax.experiments.serving.exchange import (
+from turnax.experiments.serving.protocol import (
     ApiError,
+    ChatReply,
+    ChatRequest,
     Json,
-    Query,
-    Reply,
     Stream,
     conversation,
     event,
@@ -39,23 +39,21 @@ _NO_EFFECT |= {"user_profile_id", "workspace_id"}
 _NEUTRAL: dict[str, list[Any]] = {"tool_choice": ["auto", "none"], "output_config": [{}]}
 
 
-def read_query(body: Json) -> Query:
+def read_request(body: Json) -> ChatRequest:
     messages = conversation(_messages(body.get("messages"), "messages"))
     if system := body.get("system"):
         messages[:0] = _messages([{"role": "system", "content": system}], "system")
     tools = optional(body, "tools", list, "a list of tools") or []
-    choice, thinking = (
-        optional(body, k, dict, "an object") or {} for k in ("tool_choice", "thinking")
-    )
-    refused = unsupported(
-        body | {"tool_choice": choice.get("type")}, _HONOURED | _NO_EFFECT, _NEUTRAL
-    )
+    choice = optional(body, "tool_choice", dict, "an object") or {}
+    thinking = optional(body, "thinking", dict, "an object") or {}
+    fields = body | {"tool_choice": choice.get("type")}
+    refused = unsupported(fields, _HONOURED | _NO_EFFECT, _NEUTRAL)
     # Those of other types have schemas that only Anthropic's own models know.
     kinds = (
         expect(tool, dict, f"tools[{i}]", "a tool").get("type") for i, tool in enumerate(tools)
     )
     refused += [f"tools[{i}].type" for i, kind in enumerate(kinds) if kind not in (None, "custom")]
-    return Query(
+    return ChatRequest(
         model=optional(body, "model", str, "a name") or "",
         messages=messages,
         tools=read_tools(tools, "tools"),
@@ -72,17 +70,14 @@ def read_query(body: Json) -> Query:
     )
 
 
-def response(query: Query, reply: Reply) -> Json:
+def response(query: ChatRequest, reply: ChatReply) -> Json:
     texts = {"thinking": reply.reasoning * query.shows_reasoning, "text": reply.content}
     content = [_block(kind, text) for kind, text in texts.items() if text] + _tool_uses(reply)
-    return (
-        _head(query, reply.input_tokens, reply.output_tokens)
-        | _ending(reply)
-        | {"content": content}
-    )
+    head = _head(query, reply.input_tokens, reply.output_tokens)
+    return head | _ending(reply) | {"content": content}
 
 
-def stream(query: Query) -> Stream:
+def stream(query: ChatRequest) -> Stream:
     return _Stream(query)
 
 
@@ -93,9 +88,8 @@ def error(error: ApiError) -> Json:
 
 
 def read_response(body: Json) -> Message:
-    return conversation(
-        _messages([{"role": "assistant", "content": body["content"]}], "the reply")
-    )[0]
+    message = {"role": "assistant", "content": body["content"]}
+    return conversation(_messages([message], "the reply"))[0]
 
 
 def join_events(events: Iterable[Json]) -> Json:
@@ -128,7 +122,7 @@ def _block(kind: str, text: str) -> Json:
 
 
 class _Stream:
-    def __init__(self, query: Query) -> None:
+    def __init__(self, query: ChatRequest) -> None:
         self._query, self._blocks = query, list[str]()
 
     def start(self, input_tokens: int) -> str:
@@ -152,7 +146,7 @@ class _Stream:
     def _close(self) -> str:
         return _event("content_block_stop", index=len(self._blocks) - 1) * bool(self._blocks)
 
-    def end(self, reply: Reply) -> str:
+    def end(self, reply: ChatReply) -> str:
         events = [self._close()]
         for index, use in enumerate(_tool_uses(reply), len(self._blocks)):
             delta = {"type": "input_json_delta", "partial_json": json.dumps(use["input"])}
@@ -170,7 +164,7 @@ def _event(name: str, **data: Any) -> str:
     return event({"type": name, **data}, name)
 
 
-def _head(query: Query, input_tokens: int, output_tokens: int) -> Json:
+def _head(query: ChatRequest, input_tokens: int, output_tokens: int) -> Json:
     return {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
@@ -183,14 +177,14 @@ def _head(query: Query, input_tokens: int, output_tokens: int) -> Json:
     }
 
 
-def _ending(reply: Reply) -> Json:
+def _ending(reply: ChatReply) -> Json:
     if "tool_calls" in reply.message:
         return {"stop_reason": "tool_use", "stop_sequence": None}
-    reason = "stop_sequence" if reply.stop else "max_tokens" if reply.was_cut else "end_turn"
+    reason = "stop_sequence" if reply.stop else "max_tokens" if reply.truncated else "end_turn"
     return {"stop_reason": reason, "stop_sequence": reply.stop}
 
 
-def _tool_uses(reply: Reply) -> list[Json]:
+def _tool_uses(reply: ChatReply) -> list[Json]:
     return [
         {"type": "tool_use", "id": call["id"], "name": function["name"]}
         | {"input": function["arguments"]}

@@ -14,15 +14,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from turnax.experiments.addresses import is_loopback
+from turnax.experiments.core.addresses import is_loopback
+from turnax.experiments.core.errors import UserError, describe
+from turnax.experiments.core.redaction import redacted
 from turnax.experiments.data.fields import BadField
-from turnax.experiments.errors import UserError, describe
-from turnax.experiments.redaction import redacted
 from turnax.experiments.serving import anthropic_api, openai_api
-from turnax.experiments.serving.calls import Call, Speaker, json_object, json_response
-from turnax.experiments.serving.episodes import NO_EPISODE, BadVerdict, Episodes, read_report
-from turnax.experiments.serving.exchange import Api, ApiError, Json
-from turnax.experiments.serving.recording import KEY_START, Recording
+from turnax.experiments.serving.episodes import NO_EPISODE, BadVerdict, OpenEpisodes, read_report
+from turnax.experiments.serving.http import Backend, HttpRequest, json_object, json_response
+from turnax.experiments.serving.protocol import Api, ApiError, Json
+from turnax.experiments.serving.recorder import KEY_START, Recorder
 
 MOST_BYTES = 8_000_000  # in a request
 
@@ -32,13 +32,13 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 @dataclasses.dataclass
 class Server:
-    speaker: Speaker
-    episodes: Episodes
+    backend: Backend
+    episodes: OpenEpisodes
     model: str
     key: str | None = dataclasses.field(repr=False)
     other_keys: list[str] = dataclasses.field(default_factory=list, repr=False)
     # Makes an episode for a task. A training run has none: it alone opens episodes.
-    new_episode: Callable[[Any], Recording] | None = None
+    new_episode: Callable[[Any], Recorder] | None = None
 
     def app(self) -> Starlette:
         routes = [
@@ -47,11 +47,11 @@ class Server:
             Route("/rewards/{id}", self._guarded(self._reward), methods=["POST"]),
         ]
         handlers: list[tuple[str, _Handler, str]] = [
-            ("chat/completions", functools.partial(self._speak, self.speaker.answer), "POST"),
-            ("messages", functools.partial(self._speak, self.speaker.answer), "POST"),
+            ("chat/completions", functools.partial(self._answer, self.backend.answer), "POST"),
+            ("messages", functools.partial(self._answer, self.backend.answer), "POST"),
             (
                 "messages/count_tokens",
-                functools.partial(self._speak, self.speaker.count_tokens),
+                functools.partial(self._answer, self.backend.count_tokens),
                 "POST",
             ),
             ("models", self._models, "GET"),
@@ -82,8 +82,8 @@ class Server:
         body = json_object(await _body(request) or b"{}", self.keys(*_given_keys(request)))
         if unknown := sorted(body.keys() - {"task"}):
             raise BadField(unknown[0][:40], "unknown key. Only task may be given")
-        self.episodes.add(recording := self.new_episode(body.get("task")))
-        return json_response(invitation(str(request.base_url), recording))
+        self.episodes.add(recorder := self.new_episode(body.get("task")))
+        return json_response(episode_urls(str(request.base_url), recorder))
 
     async def _reward(self, request: Request) -> Response:
         """Its URL is its credential."""
@@ -98,11 +98,12 @@ class Server:
         await self.episodes.report(reward_id, report)
         return json_response({"status": "recorded"})
 
-    async def _speak(self, answer: Callable[[Call], Any], request: Request) -> Response:
-        recording = self._admit(request)
+    async def _answer(self, answer: Callable[[HttpRequest], Any], request: Request) -> Response:
+        recorder = self._admit(request)
         route = request.url.path.rpartition("/v1")[2] + f"?{request.url.query}".rstrip("?")
-        keys = self.keys(*(recording.secrets if recording else ()), *_given_keys(request))
-        call = Call(_api(request), route, request.headers, await _body(request), keys, recording)
+        keys = self.keys(*(recorder.secrets if recorder else ()), *_given_keys(request))
+        body = await _body(request)
+        call = HttpRequest(_api(request), route, request.headers, body, keys, recorder)
         # A turn that nobody waits for is neither finished nor recorded.
         answering = asyncio.ensure_future(answer(call))
         leaving = asyncio.ensure_future(request.receive())
@@ -116,22 +117,22 @@ class Server:
             answering.cancel()
             leaving.cancel()
 
-    def _admit(self, request: Request) -> Recording | None:
+    def _admit(self, request: Request) -> Recorder | None:
         """The episode that a request names, by its URL or by its key, once it is let in."""
         self._refuse_web_pages(request)
         given, named = _given_keys(request), request.path_params.get("id")
         own = next((key for key in given if key.startswith(KEY_START)), None)
-        recording = self.episodes.find(named, own)
-        if (named or own) and recording is None:
+        recorder = self.episodes.find(named, own)
+        if (named or own) and recorder is None:
             raise ApiError(404, NO_EPISODE)
-        right = [key for key in (self.key, recording and recording.key) if isinstance(key, str)]
+        right = [key for key in (self.key, recorder and recorder.key) if isinstance(key, str)]
         if self.key and not any(_same(key, other) for key in given for other in right):
             raise ApiError(401, "the key is missing or wrong", "invalid_api_key")
         if own and own not in right:
             raise ApiError(403, "that key is another episode's")
-        if recording is None and self.new_episode is None:
+        if recorder is None and self.new_episode is None:
             raise ApiError(403, "a training run answers only an episode's base URL or key")
-        return recording
+        return recorder
 
     def _refuse_web_pages(self, request: Request) -> None:
         """One could reach a loopback port through the user's browser."""
@@ -158,13 +159,13 @@ class Server:
         return guarded
 
 
-def invitation(server: str, recording: Recording) -> Json:
+def episode_urls(server: str, recorder: Recorder) -> Json:
     """What a harness needs to play an episode."""
     return {
-        "base_url": f"{server.rstrip('/')}/episodes/{recording.id}/v1",
-        "api_key": recording.key,
-        "reward_url": f"{server.rstrip('/')}/rewards/{recording.reward_id}",
-        "task": recording.task,
+        "base_url": f"{server.rstrip('/')}/episodes/{recorder.id}/v1",
+        "api_key": recorder.key,
+        "reward_url": f"{server.rstrip('/')}/rewards/{recorder.reward_id}",
+        "task": recorder.task,
     }
 
 

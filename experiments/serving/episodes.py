@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import numbers
 import reprlib
 import time
@@ -10,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from turnax.algos.trajectory import LARGEST_REWARD, End
+from turnax.experiments.core.errors import suggestion
 from turnax.experiments.data.fields import BadField, expect
-from turnax.experiments.errors import suggestion
 from turnax.experiments.serving import store
-from turnax.experiments.serving.exchange import ApiError, Json
-from turnax.experiments.serving.recording import Recording
+from turnax.experiments.serving.protocol import ApiError, Json
+from turnax.experiments.serving.recorder import Recorder
 
 MOST_OPEN = 65_536
 NO_EPISODE = "there is no such episode, or it is over"
@@ -36,34 +37,34 @@ class _Ended(NamedTuple):
     saved: asyncio.Future[None]
 
 
-class Episodes:
-    def __init__(self, folder: Path | None, release: Callable[[Recording], None]) -> None:
+class OpenEpisodes:
+    def __init__(self, folder: Path | None, release: Callable[[Recorder], None]) -> None:
         self._folder, self._release = folder, release
-        self._open: dict[str, tuple[Recording, asyncio.Future[None]]] = {}  # by id
-        self._by_key: dict[str, Recording] = {}
-        self._by_reward_id: dict[str, Recording] = {}
+        self._open: dict[str, tuple[Recorder, asyncio.Future[None]]] = {}  # by id
+        self._by_key: dict[str, Recorder] = {}
+        self._by_reward_id: dict[str, Recorder] = {}
         self._ended: collections.OrderedDict[str, _Ended] = collections.OrderedDict()  # likewise
 
-    def add(self, recording: Recording) -> asyncio.Future[None]:
+    def add(self, recorder: Recorder) -> asyncio.Future[None]:
         """The future is set once the episode has ended and is on disk."""
         if len(self._open) >= MOST_OPEN:
             raise ApiError(429, f"{MOST_OPEN} episodes are open. Report their rewards.")
         saved = asyncio.get_running_loop().create_future()
-        self._open[recording.id] = recording, saved
-        self._by_key[recording.key] = self._by_reward_id[recording.reward_id] = recording
+        self._open[recorder.id] = recorder, saved
+        self._by_key[recorder.key] = self._by_reward_id[recorder.reward_id] = recorder
         return saved
 
-    def find(self, episode: str | None, key: str | None) -> Recording | None:
+    def find(self, episode: str | None, key: str | None) -> Recorder | None:
         """By its id, or else by its key."""
         if episode is not None:
             return self._open[episode][0] if episode in self._open else None
         return self._by_key.get(key or "")
 
     def secrets_of(self, reward_id: str) -> list[str]:
-        recording = self._by_reward_id.get(reward_id)
-        return recording.secrets if recording else [reward_id]
+        recorder = self._by_reward_id.get(reward_id)
+        return recorder.secrets if recorder else [reward_id]
 
-    def older_than(self, seconds: float) -> list[Recording]:
+    def older_than(self, seconds: float) -> list[Recorder]:
         return [r for r, _ in self._open.values() if r.began + seconds <= time.time()]
 
     async def report(self, reward_id: str, report: Report) -> None:
@@ -72,50 +73,50 @@ class Episodes:
             if ended.report != report:
                 raise ApiError(400, "this episode already has another reward")
             return await asyncio.shield(ended.saved)
-        if (recording := self._by_reward_id.get(reward_id)) is None:
+        if (recorder := self._by_reward_id.get(reward_id)) is None:
             raise ApiError(404, NO_EPISODE)
-        if recording.had_no_room:
-            return await asyncio.shield(self._lost(recording, recording.had_no_room, report))
-        turns = len(recording.turns)
+        if recorder.had_no_room:
+            return await asyncio.shield(self._lost(recorder, recorder.had_no_room, report))
+        turns = len(recorder.turns)
         if not isinstance(report.reward, list):
-            recording.rewards = [0.0] * (turns - 1) + [report.reward]
+            recorder.episode.rewards = [0.0] * (turns - 1) + [report.reward]
         elif len(report.reward) == turns:
-            recording.rewards = report.reward
+            recorder.episode.rewards = report.reward
         else:
             raise BadField("reward", f"it has {len(report.reward)} numbers, for {turns} turns")
-        recording.metrics = report.metrics
-        recording.success, recording.judged = bool(report.success), report.success is not None
-        return await asyncio.shield(self._end(recording, recording.limit or End.FINISHED, report))
+        recorder.episode.metrics = report.metrics
+        recorder.episode.verdict = None if report.success is None else bool(report.success)
+        return await asyncio.shield(self._end(recorder, recorder.limit or End.FINISHED, report))
 
     def note_bad_verdict(self, reward_id: str, error: BadVerdict) -> None:
-        if recording := self._by_reward_id.get(reward_id):
-            recording.bad_verdict = str(error)
+        if recorder := self._by_reward_id.get(reward_id):
+            recorder.bad_verdict = str(error)
 
-    async def abandon(self, recording: Recording, why: str) -> None:
+    async def abandon(self, recorder: Recorder, why: str) -> None:
         """Ends an episode that has no report.
 
         One that ran into a limit is the agent's failure, with no reward. Any other is lost.
         """
-        if recording.end is not None:
+        if recorder.episode.end is not None:
             return
-        if recording.limit is None or recording.had_no_room:
-            await asyncio.shield(self._lost(recording, recording.had_no_room or why, None))
+        if recorder.limit is None or recorder.had_no_room:
+            await asyncio.shield(self._lost(recorder, recorder.had_no_room or why, None))
         else:
-            recording.judged = True
-            await asyncio.shield(self._end(recording, recording.limit, None))
+            recorder.episode.verdict = False
+            await asyncio.shield(self._end(recorder, recorder.limit, None))
 
-    def _lost(self, recording: Recording, why: str, report: Report | None) -> asyncio.Future[None]:
-        recording.error = why
-        return self._end(recording, End.ENV_ERROR, report)
+    def _lost(self, recorder: Recorder, why: str, report: Report | None) -> asyncio.Future[None]:
+        recorder.episode.error = why
+        return self._end(recorder, End.ENV_ERROR, report)
 
-    def _end(self, recording: Recording, end: End, report: Report | None) -> asyncio.Future[None]:
-        recording.end, recording.seconds = end, time.time() - recording.began
-        saved = self._open.pop(recording.id)[1]
-        del self._by_key[recording.key], self._by_reward_id[recording.reward_id]
-        self._ended[recording.reward_id] = _Ended(report, saved)
+    def _end(self, recorder: Recorder, end: End, report: Report | None) -> asyncio.Future[None]:
+        recorder.episode.end, recorder.episode.seconds = end, time.time() - recorder.began
+        saved = self._open.pop(recorder.id)[1]
+        del self._by_key[recorder.key], self._by_reward_id[recorder.reward_id]
+        self._ended[recorder.reward_id] = _Ended(report, saved)
         if len(self._ended) > MOST_OPEN:
             self._ended.popitem(last=False)
-        self._release(recording)
+        self._release(recorder)
         if self._folder is None:
             saved.set_result(None)
             return saved
@@ -125,7 +126,7 @@ class Episodes:
             saved.set_exception(error) if error else saved.set_result(None)
 
         loop = asyncio.get_running_loop()
-        loop.run_in_executor(None, store.write, self._folder, recording).add_done_callback(finish)
+        loop.run_in_executor(None, store.write, self._folder, recorder).add_done_callback(finish)
         return saved
 
 
@@ -133,11 +134,8 @@ def read_report(body: Json) -> Report:
     if unknown := sorted(body.keys() - set(Report._fields)):
         raise BadField(unknown[0][:40], f"unknown key. {suggestion(unknown[0], Report._fields)}")
     given, success = body.get("reward"), body.get("success")
-    reward = (
-        [_finite(value, "reward") for value in given]
-        if isinstance(given, list)
-        else _finite(given, "reward")
-    )
+    finite = functools.partial(_finite, field="reward")
+    reward = list(map(finite, given)) if isinstance(given, list) else finite(given)
     if success not in (None, True, False):
         raise BadVerdict(
             "success", f"expected true or false, or 1 or 0, not {reprlib.repr(success)}"

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import uvicorn
 
-from turnax.experiments.addresses import is_loopback
-from turnax.experiments.errors import UserError
-from turnax.experiments.redaction import SHORTEST_KEY
+from turnax.experiments.core.addresses import is_loopback
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.redaction import SHORTEST_KEY
 from turnax.experiments.serving.app import Server
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Listener:
             timeout_keep_alive=120,  # longer than clients keep a connection, or they race its close
             timeout_graceful_shutdown=1,
         )
-        self._uvicorn, self._speaker = uvicorn.Server(config), server.speaker
+        self._uvicorn, self._backend = uvicorn.Server(config), server.backend
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, args=(listening,), daemon=True)
         self._thread.start()
@@ -69,4 +69,4 @@ class Listener:
     def _serve(self, listening: socket.socket) -> None:
         with listening, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._uvicorn.serve([listening]))
-            runner.run(self._speaker.close())
+            runner.run(self._backend.close())

@@ -10,11 +10,11 @@ from turnax.experiments.data.fields import BadField
 from turnax.experiments.data.messages import read_messages
 from turnax.experiments.data.tools import read_tools
 from turnax.experiments.models.template import Message
-from turnax.experiments.serving.exchange import (
+from turnax.experiments.serving.protocol import (
     ApiError,
+    ChatReply,
+    ChatRequest,
     Json,
-    Query,
-    Reply,
     Stream,
     conversation,
     event,
@@ -51,12 +51,12 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 
 
-def read_query(body: Json) -> Query:
+def read_request(body: Json) -> ChatRequest:
     if body.get("n") not in (None, 1):
         raise BadField("n", "only one choice can be sampled. Send the request once for each")
     limits = [number(body, key, int, 1) for key in ("max_completion_tokens", "max_tokens")]
     options = optional(body, "stream_options", dict, "an object") or {}
-    return Query(
+    return ChatRequest(
         model=optional(body, "model", str, "a name") or "",
         messages=conversation(read_messages(body.get("messages"), "messages")),
         tools=read_tools(body.get("tools"), "tools"),
@@ -72,7 +72,7 @@ def read_query(body: Json) -> Query:
     )
 
 
-def response(query: Query, reply: Reply) -> Json:
+def response(query: ChatRequest, reply: ChatReply) -> Json:
     message = on_the_wire(reply.message) | {"content": reply.content}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
@@ -82,7 +82,7 @@ def response(query: Query, reply: Reply) -> Json:
     return _head(query, "chat.completion") | {"choices": [choice], "usage": _usage(reply)}
 
 
-def stream(query: Query) -> Stream:
+def stream(query: ChatRequest) -> Stream:
     return _Stream(query)
 
 
@@ -114,7 +114,7 @@ def join_events(events: Iterable[Json]) -> Json:
 
 
 class _Stream:
-    def __init__(self, query: Query) -> None:
+    def __init__(self, query: ChatRequest) -> None:
         self._head, self._with_usage = _head(query, "chat.completion.chunk"), query.stream_usage
 
     def start(self, input_tokens: int) -> str:
@@ -126,7 +126,7 @@ class _Stream:
     def text(self, piece: str) -> str:
         return self._chunk({"content": piece})
 
-    def end(self, reply: Reply) -> str:
+    def end(self, reply: ChatReply) -> str:
         calls = enumerate(on_the_wire(reply.message).get("tool_calls", ()))
         events = [self._chunk({"tool_calls": [call | {"index": i}]}) for i, call in calls]
         events.append(self._chunk({}, _reason(reply)))
@@ -139,15 +139,16 @@ class _Stream:
         return event(self._head | {"choices": [choice]})
 
 
-def _head(query: Query, kind: str) -> Json:
+def _head(query: ChatRequest, kind: str) -> Json:
     name = f"chatcmpl-{secrets.token_hex(12)}"
     return {"id": name, "object": kind, "created": int(time.time()), "model": query.model}
 
 
-def _reason(reply: Reply) -> str:
-    return "tool_calls" if "tool_calls" in reply.message else "length" if reply.was_cut else "stop"
+def _reason(reply: ChatReply) -> str:
+    ending = "length" if reply.truncated else "stop"
+    return "tool_calls" if "tool_calls" in reply.message else ending
 
 
-def _usage(reply: Reply) -> Json:
-    read, said = reply.input_tokens, reply.output_tokens
-    return {"prompt_tokens": read, "completion_tokens": said, "total_tokens": read + said}
+def _usage(reply: ChatReply) -> Json:
+    read, sampled = reply.input_tokens, reply.output_tokens
+    return {"prompt_tokens": read, "completion_tokens": sampled, "total_tokens": read + sampled}

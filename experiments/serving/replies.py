@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from turnax.envs.turns import END_THINK, THINK, parse_turn, split_reasoning
 from turnax.experiments.models.template import Message, tool_call
-from turnax.experiments.serving.exchange import Query
+from turnax.experiments.serving.protocol import ChatRequest
 
 
-def as_message(text: str, query: Query) -> tuple[Message, bool]:
+def as_message(text: str, query: ChatRequest) -> tuple[Message, bool]:
     """The turn, and whether it holds all that was sampled.
 
     What is not a well-formed call of an offered tool stays text, for the harness to object to.
@@ -36,7 +36,7 @@ def is_reasoning(text: str) -> bool:
     return text.lstrip().startswith(THINK) and END_THINK not in text
 
 
-def settled(text: str, query: Query) -> tuple[str, str]:
+def settled(text: str, query: ChatRequest) -> tuple[str, str]:
     """The starts of an unfinished text's reasoning and content, however it goes on."""
     text = cut_at_stop(text.rstrip("\ufffd"), query.stop)[0]  # a character may span tokens
     if THINK.startswith(text.lstrip()):

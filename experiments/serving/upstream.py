@@ -14,20 +14,14 @@ from urllib.parse import urlsplit
 import httpx2
 from starlette.responses import Response, StreamingResponse
 
-from turnax.experiments.addresses import checked_url, is_loopback_url, key_variable_of
-from turnax.experiments.errors import UserError, describe
+from turnax.experiments.core.addresses import checked_url, is_loopback_url, key_variable_of
+from turnax.experiments.core.errors import UserError, describe
+from turnax.experiments.core.redaction import redacted
 from turnax.experiments.models.template import Message
-from turnax.experiments.redaction import redacted
 from turnax.experiments.serving import store
-from turnax.experiments.serving.calls import Call, json_object
-from turnax.experiments.serving.exchange import ApiError, Query, event
-from turnax.experiments.serving.recording import (
-    KEY_START,
-    Recording,
-    Turn,
-    histories,
-    history_after,
-)
+from turnax.experiments.serving.http import HttpRequest, json_object
+from turnax.experiments.serving.protocol import ApiError, ChatRequest, event
+from turnax.experiments.serving.recorder import KEY_START, Recorder, Turn, histories, history_after
 
 _log = logging.getLogger(__name__)
 _SENT = "anthropic-", "openai-", "content-type", "user-agent", "idempotency-key"
@@ -52,13 +46,13 @@ class Upstream:
             limits=httpx2.Limits(max_connections=None),
             trust_env=not is_loopback_url(url),
         )
-        self._loose: collections.OrderedDict[str, Recording] = collections.OrderedDict()
+        self._loose: collections.OrderedDict[str, Recorder] = collections.OrderedDict()
         self._writing, self._has_withheld = asyncio.Lock(), False
 
-    async def answer(self, call: Call) -> Response:
+    async def answer(self, call: HttpRequest) -> Response:
         body = call.json()
         try:
-            keep = self._keeper(call, call.api.read_query(body))
+            keep = self._keeper(call, call.api.read_request(body))
         except ValueError as error:  # the upstream may read what turnax cannot, such as an image
             _log.warning("a call is passed on and not recorded. %s", error)
             keep = _forget
@@ -67,30 +61,30 @@ class Upstream:
             return StreamingResponse(_relay(response, call, keep), headers=_headers(response))
         return await _whole(response, call, keep)
 
-    async def count_tokens(self, call: Call) -> Response:
+    async def count_tokens(self, call: HttpRequest) -> Response:
         return await _whole(await self._send(call), call, _forget)
 
-    def release(self, recording: Recording) -> None:
+    def release(self, recorder: Recorder) -> None:
         """It holds nothing for an episode."""
 
     async def close(self) -> None:
         await self._client.aclose()
 
-    def _keeper(self, call: Call, query: Query) -> _Keep:
-        recording = call.recording or self._conversation_of(call, query)
-        number = recording.number(call.digest, call.is_retry)
-        parent, unread = recording.find(query)
+    def _keeper(self, call: HttpRequest, query: ChatRequest) -> _Keep:
+        recorder = call.recorder or self._conversation_of(call, query)
+        number = recorder.number(call.digest, call.is_retry)
+        parent, new_messages = recorder.find(query)
 
         async def keep(content: bytes) -> None:
             try:
                 reply = _reply(call, query, content)
                 history = history_after(query, reply)
-                recording.add(number, Turn(parent, unread, reply, query.tools, history, None))
-                recording.policy = recording.policy or query.model
-                if call.recording is None:  # nobody will say when it is over
-                    self._remember(history, recording)
+                recorder.add(number, Turn(parent, new_messages, reply, query.tools, history, None))
+                recorder.policy = recorder.policy or query.model
+                if call.recorder is None:  # nobody will say when it is over
+                    self._remember(history, recorder)
                     async with self._writing:
-                        await asyncio.to_thread(store.write, self._folder, recording)
+                        await asyncio.to_thread(store.write, self._folder, recorder)
             except (
                 ValueError,
                 LookupError,
@@ -103,20 +97,20 @@ class Upstream:
 
         return keep
 
-    def _conversation_of(self, call: Call, query: Query) -> Recording:
+    def _conversation_of(self, call: HttpRequest, query: ChatRequest) -> Recorder:
         """Outside any episode, requests belong together if one retries or extends another."""
         request = call.digest.hex()
         marks = [*histories(query.tools, query.messages), *[request] * (call.is_retry is not False)]
-        recording = next((self._loose[x] for x in reversed(marks) if x in self._loose), Recording())
-        self._remember(request, recording)
-        return recording
+        recorder = next((self._loose[x] for x in reversed(marks) if x in self._loose), Recorder())
+        self._remember(request, recorder)
+        return recorder
 
-    def _remember(self, mark: str, recording: Recording) -> None:
-        self._loose[mark] = recording
+    def _remember(self, mark: str, recorder: Recorder) -> None:
+        self._loose[mark] = recorder
         if len(self._loose) > _REMEMBERED:
             self._loose.popitem(last=False)
 
-    async def _send(self, call: Call) -> httpx2.Response:
+    async def _send(self, call: HttpRequest) -> httpx2.Response:
         headers = {name: x for name, x in call.headers.items() if name.startswith(_SENT)}
         # As the bytes that came, which need not be ASCII.
         raw = [(k.encode(), x.encode("latin-1")) for k, x in (headers | self._login(call)).items()]
@@ -125,7 +119,7 @@ class Upstream:
         with _reaching(call):
             return await self._client.send(request, stream=True)
 
-    def _login(self, call: Call) -> dict[str, str]:
+    def _login(self, call: HttpRequest) -> dict[str, str]:
         """The upstream's key if there is one, or else the client's. Never one of this server's."""
         if self._key and call.route.startswith("/messages"):
             return {"x-api-key": self._key}
@@ -155,7 +149,7 @@ def _provider_of(key: str) -> str | None:
     return None
 
 
-async def _whole(response: httpx2.Response, call: Call, keep: _Keep) -> Response:
+async def _whole(response: httpx2.Response, call: HttpRequest, keep: _Keep) -> Response:
     async with contextlib.aclosing(response):
         with _reaching(call):
             content = await response.aread()
@@ -166,7 +160,7 @@ async def _whole(response: httpx2.Response, call: Call, keep: _Keep) -> Response
     return Response(content, response.status_code, _headers(response))
 
 
-async def _relay(response: httpx2.Response, call: Call, keep: _Keep) -> AsyncIterator[bytes]:
+async def _relay(response: httpx2.Response, call: HttpRequest, keep: _Keep) -> AsyncIterator[bytes]:
     """Whole lines, and the last only once the turn is kept: the client may go on at once."""
     content, sent = bytearray(), 0
     try:
@@ -190,7 +184,7 @@ async def _forget(content: bytes) -> None:
     """Keeps nothing."""
 
 
-def _reply(call: Call, query: Query, content: bytes) -> Message:
+def _reply(call: HttpRequest, query: ChatRequest, content: bytes) -> Message:
     if query.stream:
         body = call.api.join_events(json_object(x, call.keys) for x in _DATA.findall(content))
     else:
@@ -204,7 +198,7 @@ def _headers(response: httpx2.Response) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _reaching(call: Call) -> Iterator[None]:
+def _reaching(call: HttpRequest) -> Iterator[None]:
     try:
         yield
     except httpx2.HTTPError as error:

@@ -9,14 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from turnax.algos.algorithms import Part
 from turnax.algos.objectives import PolicyGradient, Preference
-from turnax.algos.trajectory import Host, Trajectory
-from turnax.experiments.config.algorithms import Part, find_part, part_options
+from turnax.algos.trajectory import Trajectory
+from turnax.experiments.config.algorithms import find_part, part_options
 from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import AlgoConfig, RLConfig
-from turnax.experiments.errors import USER_CODE_ERRORS, UserError, describe
-from turnax.experiments.plugins import is_plugin, parameters
-from turnax.experiments.rollout.dialogue import Limits
+from turnax.experiments.core import seeding
+from turnax.experiments.core.errors import USER_CODE_ERRORS, UserError, describe
+from turnax.experiments.core.plugins import is_plugin, parameters
+from turnax.experiments.tasks.tokenized import Limits
 
 _SAMPLE = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 
@@ -24,12 +26,13 @@ _SAMPLE = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 class OnlineAlgorithm:
     def __init__(self, config: AlgoConfig, rl: RLConfig, limits: Limits) -> None:
         group_size = rl.group_size
-        self._config, self._group_size = config, group_size
+        self._config, self._group_size, self._shuffles = config, group_size, rl.shuffle_rewards
+        if config.advantage == "analytic_passk" and config.options["k"] >= group_size:
+            raise UserError(f"algo.k must be below rl.group_size ({group_size})")
         options = with_secrets(config.options, "algo")
         if config.reduction == "seq-mean-token-sum-norm" and options["norm_length"] is None:
-            options["norm_length"] = float(
-                min(limits.max_turns * limits.turn_tokens, limits.max_tokens)
-            )
+            longest = min(limits.max_turns * limits.turn_tokens, limits.max_tokens)
+            options["norm_length"] = float(longest)
         advantage = find_part("rl", "advantage", config.advantage)
         self._by_turn = next(iter(parameters(advantage)), None) == "turn_rewards"
         self._advantage = bind(advantage, options)
@@ -52,8 +55,9 @@ class OnlineAlgorithm:
             if is_plugin(str(config.reduction)):
                 _check_reduction(reduction)
 
-    def advantages(self, episodes: Trajectory) -> Host:
-        """One for each token, and 0 wherever the agent did not speak."""
+    def advantages(self, episodes: Trajectory, seed: seeding.Seed = ()) -> np.ndarray:
+        """One for each token, and 0 wherever the policy did not sample it."""
+        episodes = _shuffle_rewards(episodes, seed) if self._shuffles else episodes
         rewards = episodes.rewards if self._by_turn else episodes.returns[:, None]
         if self._config.signal == "success":  # paid in the last turn
             last = np.minimum(episodes.num_turns, rewards.shape[1])[:, None] - 1
@@ -65,7 +69,7 @@ class OnlineAlgorithm:
         per_token = np.take_along_axis(advantages.reshape(rewards.shape), turn, axis=1)
         return np.where((episodes.turn >= 0) & episodes.valid[:, None], per_token, 0)
 
-    def _estimate(self, rewards: Host, valid: Host) -> Host:
+    def _estimate(self, rewards: np.ndarray, valid: np.ndarray) -> np.ndarray:
         if not is_plugin(str(self._config.advantage)):
             return np.asarray(_call(self._advantage, rewards, valid=valid))
         # A user's function runs as it is, so it may use NumPy. If it does not take `valid`, lost
@@ -104,6 +108,13 @@ def _with_static(part: Part, static: str) -> Part:
     return call
 
 
+def _shuffle_rewards(episodes: Trajectory, seed: seeding.Seed) -> Trajectory:
+    """The control: each episode is scored as another one of the batch was."""
+    source = np.arange(len(episodes.task))
+    source[episodes.valid] = seeding.generator(*seed, "shuffle").permutation(source[episodes.valid])
+    return episodes._replace(rewards=episodes.rewards[source], success=episodes.success[source])
+
+
 @jax.jit
 def _call(function: Callable[..., jax.Array], *args: Any, **kwargs: Any) -> jax.Array:
     return function(*args, **kwargs)
@@ -114,11 +125,8 @@ def _check_reduction(reduction: Callable[..., Any]) -> None:
     run, mask = jax.jit(reduction), _SAMPLE > -0.5
     whole, first = run(_SAMPLE, mask), np.arange(len(mask))[:, None] < 1
     _require(isinstance(whole, tuple) and np.shape(whole) == (2,))
-    _require(
-        np.allclose(
-            np.add(run(_SAMPLE, mask & first), run(_SAMPLE, mask & ~first)), whole, atol=1e-4
-        )
-    )
+    in_parts = np.add(run(_SAMPLE, mask & first), run(_SAMPLE, mask & ~first))
+    _require(np.allclose(in_parts, whole, atol=1e-4))
     _require(run(0 * _SAMPLE, mask)[1] == whole[1])
 
 

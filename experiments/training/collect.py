@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from turnax.experiments.config.schema import Config
-from turnax.experiments.data.collecting import as_pair
+from turnax.experiments.core.devices import choose_devices, replicate
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.conversations import check_new_file, write_records
-from turnax.experiments.devices import choose_devices, replicate
-from turnax.experiments.errors import UserError
-from turnax.experiments.rollout.environments import TaskEnv
-from turnax.experiments.rollout.sources import open_setting
 from turnax.experiments.runs.policies import starting_policy
-from turnax.experiments.training.agent import Agent
-from turnax.experiments.training.preference import played_pairs
+from turnax.experiments.tasks.environments import EnvSpec
+from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.training.context import TrainContext
+from turnax.experiments.training.demonstrations import as_pair
+from turnax.experiments.training.preference import sampled_pairs
 from turnax.experiments.training.sft import demonstrations
 
 
@@ -20,14 +20,12 @@ def collect(config: Config, out: str | Path, *, pairs: bool = False) -> int:
     check_new_file(Path(out))
     if not (pairs or config.sft.demonstrator or config.sft.teacher):
         raise UserError("nobody is there to play: set sft.demonstrator or sft.teacher")
-    devices, env = choose_devices(config.devices), open_setting(config)
-    if isinstance(env, TaskEnv):
+    devices, env = choose_devices(config.devices), open_task_source(config)
+    if isinstance(env, EnvSpec):
         env.check_trainable()
     model, variables = starting_policy(config, env)
-    with Agent(config, model, env, devices) as agent:
+    with TrainContext(config, model, env, devices) as context:
         if pairs:
-            played, _ = played_pairs(agent, replicate(variables, devices))
-            return write_records((as_pair(*pair) for pair in played), Path(out))
-        return write_records(
-            (segment.conversation() for segment in demonstrations(agent)), Path(out)
-        )
+            sampled, _ = sampled_pairs(context, replicate(variables, devices))
+            return write_records((as_pair(*pair) for pair in sampled), Path(out))
+        return write_records((x.conversation() for x in demonstrations(context)), Path(out))

@@ -1,36 +1,26 @@
 """What is measured between steps: held-out success, and apart from it the training reward."""
 
-import contextlib
 import dataclasses
 import time
 
+import numpy as np
+
 from turnax.algos.policy.transformer import Variables
-from turnax.algos.trajectory import Host, Trajectory
+from turnax.algos.trajectory import Trajectory
 from turnax.experiments.config.schema import EvalConfig
-from turnax.experiments.evaluation.evidence import NotMeasured
-from turnax.experiments.evaluation.held_out import (
-    fixed_request,
-    lost_counts,
-    success_by_task,
-    success_metrics,
-)
-from turnax.experiments.evaluation.measures import pass_at, pass_ks
-from turnax.experiments.rollout.summary import Metrics, outcomes_of, prefixed
-from turnax.experiments.runs.episodes import Groups
-from turnax.experiments.training.agent import Agent
+from turnax.experiments.core.metrics import Metrics, prefixed
+from turnax.experiments.evaluation.evaluator import Evaluator
+from turnax.experiments.evaluation.metrics import lost_counts, pass_at_k_metrics, success_metrics
+from turnax.experiments.rollout.outcomes import outcomes_of
+from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.runs.checkpoints import Position
+from turnax.experiments.training.context import TrainContext
 
 
-@dataclasses.dataclass(frozen=True)
-class Measurement:
-    held_out: Groups
-    success_by_task: Host
-    metrics: Metrics
-
-
-def is_due(agent: Agent, stage: str, step: int) -> bool:
+def is_due(context: TrainContext, stage: str, step: int) -> bool:
     """The next stage's step 0 shows where a warm start ended, so that needs none of its own."""
-    config = agent.config
-    if config.setting is None or stage == "judge":
+    config = context.config
+    if config.task_source is None or stage == "judge":
         return False
     if stage == "sft" and stage != list(config.plan)[-1]:
         return False
@@ -38,53 +28,45 @@ def is_due(agent: Agent, stage: str, step: int) -> bool:
     return bool(scheduled) or step in (0, config.plan[stage])
 
 
-def measure(
-    agent: Agent, variables: Variables, stage: str, step: int, baseline: Host | None
-) -> Measurement:
-    started, config = time.perf_counter(), agent.config
+def evaluate_step(
+    context: TrainContext, variables: Variables, at: Position, baseline: np.ndarray | None
+) -> tuple[Evaluator[Trajectory], Metrics]:
+    """`baseline` is each task's success at step 0, against which the gain is measured."""
+    started, config, (stage, step) = time.perf_counter(), context.config, at
 
-    def play(how: EvalConfig, rl_step: int = 0) -> Trajectory:
-        request = fixed_request(how, agent.num_tasks(how.split))
-        request = dataclasses.replace(request, step=rl_step, policy_version=f"{stage}-{step}")
-        return agent.rollouts(variables, request)
+    def evaluator_for(settings: EvalConfig, rl_step: int = 0) -> Evaluator[Trajectory]:
+        def roll_out(request: RolloutRequest) -> Trajectory:
+            request = dataclasses.replace(request, step=rl_step, policy_version=str(at))
+            return context.rollouts(variables, request)
 
-    episodes = play(config.eval)
-    outcomes = outcomes_of(episodes, config.eval.samples)
-    metrics = prefixed("eval", success_metrics(outcomes, baseline))
+        return Evaluator(settings, context.num_tasks(settings.split), roll_out)
+
+    evaluator = evaluator_for(config.eval)
+    metrics = prefixed("eval", success_metrics(evaluator.held_out, baseline))
     if config.monitor.tasks and stage != "sft" and config.plan[stage]:
         # On fixed training tasks, since the curriculum moves a batch to whatever is still hard. It
         # decodes as evaluation does: sampled reward would rise as the policy merely grew sharper.
         tasks = min(config.monitor.tasks, config.eval.tasks)
         fixed = dataclasses.replace(config.eval, split="train", tasks=tasks)
-        metrics |= prefixed("monitor", _reward(agent, play(fixed, step if stage == "rl" else 0)))
+        episodes = evaluator_for(fixed, step if stage == "rl" else 0).episodes
+        metrics |= prefixed("monitor", _reward(context, episodes))
     if config.eval.pass_k and step == config.plan[stage]:
-        sampled = dataclasses.replace(config.eval, samples=config.eval.pass_k, temperature=1.0)
-        metrics |= prefixed("eval", _pass_at_k(play(sampled), config.eval.pass_k))
-    metrics["time/eval"] = time.perf_counter() - started
-    return Measurement(Groups(episodes, config.eval.samples), success_by_task(outcomes), metrics)
+        sampled = evaluator.sample(evaluator.request, config.eval.pass_k, temperature=1.0)
+        metrics |= prefixed("eval", pass_at_k_metrics(sampled))
+    return evaluator, metrics | {"time/eval": time.perf_counter() - started}
 
 
-def _pass_at_k(episodes: Trajectory, samples: int) -> Metrics:
-    outcomes = outcomes_of(episodes, samples)
-    metrics: Metrics = dict.fromkeys(f"pass@{k}" for k in pass_ks(samples))
-    metrics |= prefixed("pass_k", lost_counts(outcomes))
-    for k in pass_ks(samples):
-        with contextlib.suppress(NotMeasured):
-            metrics[f"pass@{k}"] = pass_at(k, outcomes).value
-    return metrics
-
-
-def _reward(agent: Agent, episodes: Trajectory) -> Metrics:
+def _reward(context: TrainContext, episodes: Trajectory) -> Metrics:
     counts = lost_counts(outcomes_of(episodes, 1))
     episodes = episodes.take(episodes.valid)
-    paid = agent.judged(episodes)
-    errors = agent.judge.against_verifier(paid, episodes) if agent.judge else {}
+    scored = context.score(episodes)
+    errors = context.judge.against_verifier(scored, episodes) if context.judge else {}
     return (
         prefixed("judge", errors)
         | counts
         | {
-            "reward/mean": float(paid.returns.mean(dtype=float)),
-            "reward/std": float(paid.returns.std(dtype=float)),
+            "reward/mean": float(scored.returns.mean(dtype=float)),
+            "reward/std": float(scored.returns.std(dtype=float)),
             "success": float(episodes.success.mean()),
             "tasks": len(set(episodes.task.tolist())),
         }

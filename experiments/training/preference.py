@@ -1,32 +1,29 @@
 """DPO and DMPO, on a fixed set of pairs. The reference is the policy as the stage finds it."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
 
 import numpy as np
 
 from turnax.algos.policy.transformer import Variables
-from turnax.algos.trajectory import Host
 from turnax.algos.update import TrainState
-from turnax.experiments import hosts, seeding
-from turnax.experiments.data.collecting import Segment, collect_pairs
+from turnax.experiments.core import hosts, seeding
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.data.examples import Dataset, Example, checksum, read_examples
-from turnax.experiments.errors import UserError
-from turnax.experiments.rollout.episode import Episode
-from turnax.experiments.rollout.players import demonstrator, policy_player
-from turnax.experiments.rollout.request import Request, Start
-from turnax.experiments.rollout.summary import Metrics
-from turnax.experiments.runs.episodes import Groups
-from turnax.experiments.training.agent import Agent
+from turnax.experiments.inference.scoring import Rows, trained_rows
+from turnax.experiments.rollout.external import demonstrator
+from turnax.experiments.rollout.hosted import HostedRollouts
+from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.tasks.episode import Episode
 from turnax.experiments.training.algorithm import preference_objective
-from turnax.experiments.training.learner import Rows, trained_rows
+from turnax.experiments.training.context import TrainContext
+from turnax.experiments.training.demonstrations import Segment, collect_pairs
 from turnax.experiments.training.stage import (
-    Memory,
+    StageState,
     budget_metrics,
     check_divides,
-    check_same_data,
-    optimizer_at,
-    summarise_updates,
+    offline_update,
 )
 
 _log = logging.getLogger(__name__)
@@ -34,91 +31,83 @@ _log = logging.getLogger(__name__)
 
 class PreferenceStage:
     needs_reference = True
-    played: Groups | None = None
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent, self._config = agent, (config := agent.config.preference)
-        self._algo = config.algo or agent.config.algo
+    def __init__(self, context: TrainContext) -> None:
+        self._context, self._config = context, (config := context.config.preference)
+        self._algo = config.algo or context.config.algo
         self._objective = preference_objective(self._algo)
-        check_divides(config.batch_size, "preference.batch_size", agent)
+        check_divides(config.batch_size, "preference.batch_size", context)
         if config.data and config.demonstrator:
             raise UserError("set preference.data or preference.demonstrator, and not both")
-        if not config.data and agent.config.env is None:
+        if not config.data and context.config.env is None:
             raise UserError("there are no pairs to learn from: set preference.data, or env")
         if config.demonstrator:
-            demonstrator(agent.dialogue, config.demonstrator)  # a wrong name fails now
-        self._read = (
-            read_examples(config.data, agent.model, config, pairs=True) if config.data else []
-        )
-        self._files = checksum(self._read)
-        hosts.check_same({"the checksum of the preference data": self._files})
+            demonstrator(context.tokenized, config.demonstrator)  # a wrong name fails now
+        path, model = config.data, context.model
+        self._from_files = read_examples(path, model, config, pairs=True) if path else []
+        self._checksum = checksum(self._from_files)
+        hosts.check_same({"the checksum of the preference data": self._checksum})
 
-    def begin(self, reference: Variables | None) -> Memory:
+    def init(self, train: TrainState, reference: Variables | None) -> StageState:
         assert reference is not None
-        played, self._budget = ([], {}) if self._read else played_pairs(self._agent, reference)
-        sides = hosts.from_first([side.example() for pair in played for side in pair])
-        self._data = Dataset([*self._read, *map(Example._make, sides)])
+        context, chat = self._context, self._context.model.chat
+        sampled, self._budget = ([], {}) if self._from_files else sampled_pairs(context, reference)
+        sides = hosts.broadcast([side.example(chat) for pair in sampled for side in pair])
+        self._data = Dataset([*self._from_files, *map(Example._make, sides)])
         if self._algo.loss == "dmpo" and self._data.most_turns == 1:
             _log.warning("warning: no side of a pair trains more than one turn, so DMPO is DPO")
 
         # The reference's log-probs, once for each pair that the stage will reach.
         size, pairs = self._config.batch_size, len(self._data) // 2
-        reached = self._order(0, min(pairs, size * self._agent.config.plan["preference"]))
-        self._ref_logp: dict[int, Host] = {}
+        reached = self._order(0, min(pairs, size * self._context.config.plan["preference"]))
+        self._ref_logp: dict[int, np.ndarray] = {}
         for start in range(0, len(reached), size):
             index = _sides(np.resize(reached[start : start + size], size))
             rows = self._rows(index)
-            scores = self._agent.learner.score(reference, rows, together=2)
+            scores = self._context.learner.score(reference, rows, together=2)
             for i, logp, mask in zip(index.tolist(), scores, rows.targets.mask, strict=True):
                 self._ref_logp.setdefault(i, logp[mask])
-        return {"files": np.asarray(self._files, np.int64)}
+        return StageState(train=train, checksum=self._checksum)
 
-    def step(
-        self, state: TrainState, memory: Memory, step: int
-    ) -> tuple[TrainState, Memory, Metrics]:
-        check_same_data(memory, self._files, "preference")
-        index = _sides(self._order((step - 1) * self._config.batch_size, self._config.batch_size))
+    def step(self, state: StageState, step: int) -> tuple[StageState, Metrics]:
+        context, size = self._context, self._config.batch_size
+        index = _sides(self._order((step - 1) * size, size))
         rows = self._rows(index)
         ref_logp = np.zeros(rows.tokens.shape, np.float32)
         ref_logp[rows.targets.mask] = np.concatenate([self._ref_logp[i] for i in index.tolist()])
         rows = trained_rows(rows.prefix, rows.tokens, rows.targets.turn, ref_logp=ref_logp)
-        optimizer = optimizer_at(self._agent, "preference", step)
-        state, metrics = self._agent.learner.update(state, rows, self._objective, optimizer)
-        return (
-            state,
-            memory,
-            summarise_updates([metrics], optimizer)
-            | {"data/pairs": len(self._data) // 2}
-            | self._budget,
-        )
+        state, metrics = offline_update(context, state, rows, self._objective, ("preference", step))
+        return state, metrics | {"data/pairs": len(self._data) // 2} | self._budget
 
-    def _order(self, start: int, count: int) -> Host:
-        seed = self._agent.config.seed, "preference", "order"
+    def _order(self, start: int, count: int) -> np.ndarray:
+        seed = self._context.config.seed, "preference", "order"
         return seeding.shuffled(len(self._data) // 2, start, count, seed)
 
-    def _rows(self, index: Host) -> Rows:
+    def _rows(self, index: np.ndarray) -> Rows:
         return trained_rows(self._data.prefix, *self._data.arrays(index))
 
 
-def played_pairs(
-    agent: Agent, variables: Variables
+def sampled_pairs(
+    context: TrainContext, variables: Variables
 ) -> tuple[list[tuple[Segment, Segment]], Metrics]:
     """Of `preference.demonstrator`, or else of the policy with these weights, and their cost."""
-    config, dialogue = agent.config.preference, agent.dialogue
-    rest = dialogue.env.num_tasks("train"), config, agent.config.seed
+    config, tokenized = context.config.preference, context.tokenized
+    rest = tokenized.env.num_tasks("train"), config, context.config.seed
     if config.demonstrator:
-        return collect_pairs(demonstrator(dialogue, config.demonstrator), *rest), {}
-    devices, most = agent.learner.devices, config.tasks * config.group_size
-    tokens: list[int] = []  # of each episode
-    with policy_player(dialogue, variables, agent.config.rollout, devices, most) as play:
+        return collect_pairs(demonstrator(tokenized, config.demonstrator), *rest), {}
+    sizes = context.config.rollout, context.devices, config.tasks * config.group_size
+    tokens: list[int] = []  # that each episode sampled
+    with contextlib.closing(HostedRollouts(tokenized, *sizes)) as hosted:
 
-        def counted(request: Request, starts: Sequence[Start]) -> list[Episode]:
-            episodes = play(request, starts)
-            tokens.extend(int(e.output_tokens) - sum(map(len, e.start.history)) for e in episodes)
+        def run(request: RolloutRequest) -> list[Episode]:
+            episodes = hosted.episodes(variables, request)
+            starts = (start for start in request.starts() for _ in range(request.group_size))
+            for episode, start in zip(episodes, starts, strict=True):
+                tokens.append(int(episode.output_tokens) - sum(map(len, start.history)))
             return episodes
 
-        return collect_pairs(counted, *rest), budget_metrics(len(tokens), sum(tokens))
+        return collect_pairs(run, *rest), budget_metrics(len(tokens), sum(tokens))
 
 
-def _sides(pairs: Host) -> Host:
+def _sides(pairs: np.ndarray) -> np.ndarray:
     return np.ravel(2 * pairs[:, None] + np.arange(2))

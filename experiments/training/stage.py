@@ -1,22 +1,23 @@
 """What the training loop asks of a stage, and what stages have in common."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from turnax.algos.objectives import Objective
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments.config.schema import OptimizerConfig
-from turnax.experiments.errors import UserError
-from turnax.experiments.rollout.summary import Metrics, mean
-from turnax.experiments.runs.episodes import Groups
-from turnax.experiments.training.agent import Agent
-
-Memory = dict[str, Any]  # a stage's own arrays, which checkpoints keep
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.metrics import Metrics, mean
+from turnax.experiments.inference.scoring import Rows
+from turnax.experiments.runs.episodes import EpisodeGroups
+from turnax.experiments.training.context import TrainContext
 
 _log = logging.getLogger(__name__)
 
@@ -29,39 +30,67 @@ _LEARNING_RATES = {
 }
 
 
-class Stage(Protocol):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StageState:
+    """All that one step hands to the next."""
+
+    train: TrainState
+    checksum: int | None = None  # of the files that the stage reads, which must not change
+    groups: EpisodeGroups | None = None  # of the latest step, for the report
+
+    def arrays(self) -> dict[str, Any]:
+        """What a checkpoint keeps besides `train`, under the stored format's names."""
+        return {} if self.checksum is None else {"files": np.asarray(self.checksum, np.int64)}
+
+    def restored(self, arrays: dict[str, Any], stage: str) -> Self:
+        if arrays.get("files") != self.checksum:
+            what = "rl.judge" if stage == "rl" else f"the {stage} stage's data"
+            raise UserError(f"{what} has changed since this run began with it")
+        return self
+
+
+State = TypeVar("State", bound=StageState)
+
+
+class Stage(Protocol[State]):
     """Its constructor raises every error that can be known before training starts."""
 
     needs_reference: bool
-    played: Groups | None  # in its latest step
 
-    def begin(self, reference: Variables | None) -> Memory:
-        """Gets ready, on a resume too, and gives the memory of step 0.
+    def init(self, train: TrainState, reference: Variables | None) -> State:
+        """Gets ready, on a resume too, and gives the state of step 0.
 
         `reference` is the policy as it was at step 0. Only its trained part may be kept: each
         update moves the frozen part to new arrays.
         """
 
-    def step(
-        self, state: TrainState, memory: Memory, step: int
-    ) -> tuple[TrainState, Memory, Metrics]:
+    def step(self, state: State, step: int) -> tuple[State, Metrics]:
         """Step 1, 2 and so on. All its randomness comes from the seed and the step."""
 
 
-def optimizer_at(agent: Agent, stage: str, step: int, mastered: float = 0.0) -> Optimizer:
+def optimizer_at(context: TrainContext, stage: str, step: int, mastered: float = 0.0) -> Optimizer:
     """`mastered` is the share of an RL batch's groups that all pass and so have no advantage.
 
     Adam takes a full step however few groups its gradient comes from, and a full step on one
     group's noise can undo what has been learned. So the default rate falls once most are mastered.
     """
-    config: OptimizerConfig = getattr(agent.config, stage)
-    model = agent.model
+    config: OptimizerConfig = getattr(context.config, stage)
+    model = context.model
     default = _LEARNING_RATES[stage][0 if model.is_tiny else 1 if model.arch.lora_rank else 2]
     default *= min(max(2 * (1 - mastered), 0.1), 1.0)
     rate = (config.learning_rate or default) * min(step / max(config.warmup_steps, 1), 1.0)
     if config.schedule == "linear":
-        rate *= 1 - (step - 1) / agent.config.plan[stage]
+        rate *= 1 - (step - 1) / context.config.plan[stage]
     return Optimizer(rate, config.weight_decay, config.max_grad_norm, config.b1, config.b2)
+
+
+def offline_update(
+    context: TrainContext, state: StageState, rows: Rows, objective: Objective, at: tuple[str, int]
+) -> tuple[StageState, Metrics]:
+    """The step of a stage that makes one update on fixed examples."""
+    optimizer = optimizer_at(context, *at)
+    train, update = context.learner.update(state.train, rows, objective, optimizer)
+    return dataclasses.replace(state, train=train), summarise_updates([update], optimizer)
 
 
 @jax.jit
@@ -76,14 +105,9 @@ def copy_weights(variables: Variables) -> Variables:
     return copied
 
 
-def check_divides(rows: int, what: str, agent: Agent) -> None:
-    if rows % (devices := agent.learner.shares):
+def check_divides(rows: int, what: str, context: TrainContext) -> None:
+    if rows % (devices := context.learner.num_devices):
         raise UserError(f"{devices} devices do not divide a batch of {rows} ({what})")
-
-
-def check_same_data(memory: Memory, checksum: int, stage: str) -> None:
-    if memory["files"] != checksum:
-        raise UserError(f"the {stage} stage's data has changed since this run began on it")
 
 
 def budget_metrics(episodes: int, tokens: int) -> Metrics:

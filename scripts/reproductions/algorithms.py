@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.comparison.compare import write_comparison
-from turnax.experiments.comparison.methods import Method
-from turnax.experiments.reproduction.lab import Lab
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.comparison.compare import write_comparison
+from turnax.experiments.studies.comparison.methods import Method
+from turnax.experiments.studies.reproduction.experiment import Experiment
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above
 
 STEPS = {"game": 60, "sop": 120}
 TASKS, UPDATES = 16, 2  # in each step
@@ -27,7 +27,7 @@ ONLINE = {
 RATES = 4e-4, 1e-3, 2.5e-3
 
 
-def _compare_on(lab: Lab, env: str) -> dict[str, Method]:
+def _compare_on(experiment: Experiment, env: str) -> dict[str, Method]:
     steps = STEPS[env]
     shared = {"extends": env, "steps": steps, "rl.tasks": TASKS, "rl.minibatches": UPDATES}
     shared |= {"curriculum": "off", "eval.every": 10, "monitor.tasks": 0}
@@ -41,17 +41,17 @@ def _compare_on(lab: Lab, env: str) -> dict[str, Method]:
         label: [{f"{'rl' if label in ONLINE else 'preference'}.learning_rate": x} for x in RATES]
         for label in arms
     }
-    warm = lab.warm_start(env, {"extends": env}, for_tuning=True)
-    return lab.train(env, shared, arms, [warm], tune)
+    warm = experiment.warm_start(env, {"extends": env}, for_tuning=True)
+    return experiment.train(env, shared, arms, [warm], tune)
 
 
-def study(lab: Lab) -> Study:
+def study(experiment: Experiment) -> Reproduction:
     figure, panels = style.panels(2 * len(STEPS), 2)
     parts, tests = [], len(STEPS) * len(ONLINE)
     for env, curves, finals in zip(STEPS, panels[::2], panels[1::2], strict=True):
-        arms = _compare_on(lab, env)
+        arms = _compare_on(experiment, env)
         methods = list(arms.values())
-        write_comparison(methods, lab.folder.path / env, figures.SUCCESS, (), ())
+        write_comparison(methods, experiment.folder.path / env, figures.SUCCESS, (), ())
         for method, look in zip(methods, figures.looks(methods), strict=True):
             steps, success = method.curves(figures.SUCCESS)
             updates = np.array(steps) * (UPDATES if method.label in ONLINE else 1)
@@ -73,4 +73,4 @@ def study(lab: Lab) -> Study:
             )
     style.legend(figure)
     claim = "None is published. Tested here: at equal budgets, some algorithm differs from GRPO."
-    return Study(claim, parts, figure, need_all=False)
+    return Reproduction(claim, parts, figure, need_all=False)

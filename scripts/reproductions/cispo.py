@@ -2,11 +2,11 @@
 
 from turnax.envs import text
 from turnax.envs.ops import rules
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.reproduction.lab import Lab, means, saving
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above, times
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment, means, saving
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above, times
 
 RATE, CLIPPED = "rollout/token/per_turn", "train/token/clip_frac"
 ENV = {"extends": "ops", "env.horizon": 8, "env.difficulty": 2, "eval.temperature": 1.0}
@@ -26,11 +26,12 @@ ARMS = {
 RATES = [{"rl.learning_rate": rate} for rate in (5e-5, 1.5e-4, 4e-4)]
 
 
-def study(lab: Lab) -> Study:
-    warm = lab.warm_start("ops", ENV | {"sft.steps": 150, "sft.episodes": 256}, for_tuning=True)
+def study(experiment: Experiment) -> Reproduction:
+    sft = ENV | {"sft.steps": 150, "sft.episodes": 256}
+    warm = experiment.warm_start("ops", sft, for_tuning=True)
     # One rate for all, or the rate and not the clip could decide which learns sooner.
     tune = dict.fromkeys(ARMS, RATES)
-    methods = list(lab.train("ops", SHARED, ARMS, [warm], tune, alike=True).values())  # type: ignore[arg-type]
+    methods = list(experiment.train("ops", SHARED, ARMS, [warm], tune, alike=True).values())  # type: ignore[arg-type]
     figure, panels = style.panels(3)
     for axes, metric in zip(panels, (RATE, CLIPPED, figures.SUCCESS), strict=True):
         figures.draw_curves(axes, methods, metric)
@@ -66,4 +67,4 @@ def study(lab: Lab) -> Study:
         "With 16 updates per batch, GRPO's clip silences a rare verify token and CISPO learns it "
         "sooner, reaching DAPO's result in half the steps."
     )
-    return Study(claim, parts, figure)
+    return Reproduction(claim, parts, figure)

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.reproduction.lab import Lab, saving
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import times
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment, saving
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import times
 from turnax.scripts.reproductions.variants import named
 
 ARMS: dict[str, Any] = {
@@ -18,11 +18,11 @@ ARMS: dict[str, Any] = {
 }
 
 
-def study(lab: Lab) -> Study:
-    env = named("small_pool", size=4 if lab.toy else 128)
+def study(experiment: Experiment) -> Reproduction:
+    env = named("small_pool", size=4 if experiment.toy else 128)
     shared = {"extends": "game-grpo", "env": env, "steps": 50, "eval.every": 2, "eval.pass_k": 0}
-    warm = lab.warm_start("game", shared)
-    methods = list(lab.train("game", shared, ARMS, [warm]).values())
+    warm = experiment.warm_start("game", shared)
+    methods = list(experiment.train("game", shared, ARMS, [warm]).values())
     figure, (by_step, by_rollout) = style.panels(2, sharey=True)
     figures.draw_curves(by_step, methods, figures.SUCCESS)
     figures.draw_curves(by_rollout, methods, figures.SUCCESS, "rollouts")
@@ -42,4 +42,4 @@ def study(lab: Lab) -> Study:
         for method in methods[1:]
     ]
     claim = "The 75% rule halves the rollouts needed to reach a given success."
-    return Study(claim, parts, figure, need_all=False)
+    return Reproduction(claim, parts, figure, need_all=False)

@@ -9,18 +9,21 @@ from typing import Any
 import numpy as np
 
 from turnax.envs import text
-from turnax.envs.game import Game
 from turnax.envs.gym_view import GymView
-from turnax.envs.registry import declare
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.comparison.statistics import iqm_interval
-from turnax.experiments.files import write_text
-from turnax.experiments.reproduction.lab import Keys, Lab
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above
+from turnax.experiments.config.schema import EnvConfig, RolloutConfig
+from turnax.experiments.core.files import write_text
+from turnax.experiments.core.statistics import iqm_interval
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment, Keys
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above
+from turnax.experiments.tasks.environments import open_environment
+from turnax.experiments.tasks.episode import Action, Episode, Start
+from turnax.experiments.tasks.guard import GuardedEnv
+from turnax.experiments.tasks.runner import EnvRunner
 
-Player = Callable[[GymView, np.random.Generator], str]
+Script = Callable[[Any, np.random.Generator], str]
 
 PAIRS, GAMMAS, DEFAULT_GAMMA = 128, (0.3, 0.7, 0.95), 0.7
 SHARED = {"extends": "game-dpo", "steps": 30, "preference.batch_size": 16, "eval.every": 0}
@@ -28,7 +31,7 @@ SHARED |= {"eval.pass_k": 0, "monitor.tasks": 0}
 BETAS = [{"algo.beta": beta} for beta in (0.2, 0.6, 2.0)]
 
 
-def _scripted(name: str) -> Player:
+def _scripted(name: str) -> Script:
     return lambda env, rng: env.demonstrators[name](rng)
 
 
@@ -44,46 +47,39 @@ def _rambler(env: GymView, rng: np.random.Generator) -> str:
 REJECTED = {"unequal lengths": _scripted("novice"), "noisy rejected": _rambler}
 
 
-def _pairs(rejected: Player, seed: int) -> Iterator[dict[str, Any]]:
-    env, rng = GymView(declare(Game())), np.random.default_rng(seed)
+def _pairs(rejected: Script, seed: int) -> Iterator[dict[str, Any]]:
+    spec, rng = open_environment(EnvConfig(name="game")), np.random.default_rng(seed)
+    env = GuardedEnv(spec, RolloutConfig.step_timeout)
 
-    def play(player: Player, task: int) -> tuple[str, list[dict[str, str]], bool]:
-        prompt, turns, is_over = env.reset(seed=seed, options={"task": task})[0], [], False
-        while not is_over:
-            reply, _, terminated, truncated, info = env.step(message := player(env, rng))
-            turns += [{"role": "assistant", "content": message}, {"role": "tool", "content": reply}]
-            is_over = terminated or truncated
-        return prompt, turns, info["success"]
+    def run(script: Script, task: int) -> Episode:
+        runner = EnvRunner(env, spec.turn_limit).reset(Start("train", task, seed))
+        return runner.run(Action(script(env.env, rng)) for _ in itertools.count()).episode
 
-    for task in rng.permutation(env.num_tasks).tolist():
-        prompt, worse, succeeded = play(rejected, task)
-        if not succeeded:
-            start = [
-                {"role": "system", "content": env.system_prompt},
-                {"role": "user", "content": prompt},
-            ]
-            chosen = play(_scripted("expert"), task)[1]
-            yield {"prompt": start, "tools": env.tools, "chosen": chosen, "rejected": worse}
+    for task in rng.permutation(spec.num_tasks("train")).tolist():
+        if not (episode := run(rejected, task)).success:
+            worse, better = episode.messages, run(_scripted("expert"), task).messages
+            sides = {"chosen": better[2:], "rejected": worse[2:]}
+            yield {"prompt": worse[:2], "tools": spec.tools, **sides}
 
 
-def _data(lab: Lab, condition: str, seed: int) -> Keys:
-    path = lab.folder.path / f"{condition.replace(' ', '-')}-{seed}.jsonl"
+def _data(experiment: Experiment, condition: str, seed: int) -> Keys:
+    path = experiment.folder.path / f"{condition.replace(' ', '-')}-{seed}.jsonl"
     if not path.exists():
-        rows = itertools.islice(_pairs(REJECTED[condition], seed), 8 if lab.toy else PAIRS)
+        rows = itertools.islice(_pairs(REJECTED[condition], seed), 8 if experiment.toy else PAIRS)
         write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
     return {"preference.data": str(path)}
 
 
-def study(lab: Lab) -> Study:
-    gammas = (DEFAULT_GAMMA,) if lab.toy else GAMMAS
+def study(experiment: Experiment) -> Reproduction:
+    gammas = (DEFAULT_GAMMA,) if experiment.toy else GAMMAS
     arms: dict[str, Keys] = {"DPO": {"algo": "dpo"}}
     arms |= {f"DMPO {gamma}": {"algo": "dmpo", "algo.gamma": gamma} for gamma in gammas}
-    warm = lab.warm_start("game", {"extends": "game"}, for_tuning=True)
+    warm = experiment.warm_start("game", {"extends": "game"}, for_tuning=True)
     figure, panels = style.panels(len(REJECTED), sharey=True)
     parts, (dpo_look, dmpo_look) = [], style.looks(["dpo", "dmpo"])
     for condition, axes in zip(REJECTED, panels, strict=True):
-        per_seed = warm, functools.partial(_data, lab, condition)
-        methods = lab.train(condition, SHARED, arms, per_seed, dict.fromkeys(arms, BETAS))
+        per_seed = warm, functools.partial(_data, experiment, condition)
+        methods = experiment.train(condition, SHARED, arms, per_seed, dict.fromkeys(arms, BETAS))
         dpo, *by_gamma = (method.finals(figures.SUCCESS) for method in methods.values())
         value, low, high = map(float, iqm_interval(dpo, are_shares=True))
         axes.axhline(value, color=dpo_look["color"], label="DPO")
@@ -97,4 +93,4 @@ def study(lab: Lab) -> Study:
         parts.append(above(f"It does with {condition}", measure, lead, 0, matters=0.02))
     style.legend(figure)
     claim = "DMPO beats DPO where trajectories differ in length or the rejected ones are noisy."
-    return Study(claim, parts, figure)
+    return Reproduction(claim, parts, figure)

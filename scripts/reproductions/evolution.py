@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from turnax.algos.trajectory import Host
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.comparison.methods import Method
-from turnax.experiments.reproduction.lab import Lab, firsts, start_from
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above, near
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.comparison.methods import Method
+from turnax.experiments.studies.reproduction.experiment import Experiment, firsts, start_from
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above, near
 from turnax.scripts.reproductions.variants import named
 
 POOL, TASKS, PHASES, PHASE_STEPS, PROPOSALS = 128, 16, 5, 10, 32
@@ -47,18 +46,20 @@ JUDGED: dict[str, Any] = {
 }
 
 
-def _success_at(method: Method, rollouts: float) -> Host:
+def _success_at(method: Method, rollouts: float) -> np.ndarray:
     curves = [(run.curve(figures.SUCCESS), run.spent("rollouts")) for run in method.runs]
     return np.array([np.interp(rollouts, [x[s] for s in y], [*y.values()]) for y, x in curves])
 
 
-def study(lab: Lab) -> Study:
-    warm = lab.warm_start("sop", WARM)
-    shown = {"judge.demonstrator": "expert"} if lab.toy else {}  # or it would see no success
-    judges = lab.train("sop", JUDGE | shown, {"judge": {}}, [warm])["judge"]
+def study(experiment: Experiment) -> Reproduction:
+    warm = experiment.warm_start("sop", WARM)
+    shown = {"judge.demonstrator": "expert"} if experiment.toy else {}  # or it would see no success
+    judges = experiment.train("sop", JUDGE | shown, {"judge": {}}, [warm])["judge"]
     judge_of = start_from(judges)
-    arms = lab.train("sop", SHARED, VERIFIED, [warm])
-    arms |= lab.train("sop", SHARED, JUDGED, [warm, lambda s: {"rl.judge": judge_of(s)["policy"]}])
+    arms = experiment.train("sop", SHARED, VERIFIED, [warm])
+    arms |= experiment.train(
+        "sop", SHARED, JUDGED, [warm, lambda s: {"rl.judge": judge_of(s)["policy"]}]
+    )
     methods = [arms[label] for label in ("GRPO", "75% rule", *JUDGED, "less the judge")]
     budget = min(max(run.spent("rollouts").values()) for m in methods for run in m.runs)
     scores = {method.label: _success_at(method, budget) for method in methods}
@@ -90,4 +91,4 @@ def study(lab: Lab) -> Study:
         "From a pool that is nearly all too hard, evolving tasks, a learned judge and adaptive "
         "updates together learn more than GRPO or the 75% rule, at equal rollouts."
     )
-    return Study(claim, parts, figure, besides=besides)
+    return Reproduction(claim, parts, figure, besides=besides)

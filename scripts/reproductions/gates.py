@@ -1,10 +1,10 @@
 """A blended reward against gates on `sop`, from a warm start that chatters and breaks its JSON."""
 
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.reproduction.lab import Lab, firsts
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment, firsts
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above
 from turnax.scripts.reproductions.variants import named
 
 CHATTER = "eval/metrics/chatter"
@@ -19,9 +19,9 @@ SHARED |= {"monitor.tasks": 0, "rollout.turn_tokens": 10, "rollout.threads": Fal
 ARMS = {"blended": {}, "blended, behind gates": {"env.gates": True}}
 
 
-def study(lab: Lab) -> Study:
-    warm = lab.warm_start("sop", SHARED | {"sft.demonstrator": "talker", "sft.steps": 100})
-    methods = list(lab.train("sop", SHARED, ARMS, [warm]).values())
+def study(experiment: Experiment) -> Reproduction:
+    warm = experiment.warm_start("sop", SHARED | {"sft.demonstrator": "talker", "sft.steps": 100})
+    methods = list(experiment.train("sop", SHARED, ARMS, [warm]).values())
     figure, panels = style.panels(3)
     for axes, metric in zip(panels, [*PANELS, figures.SUCCESS], strict=True):
         figures.draw_curves(axes, methods, metric)
@@ -53,4 +53,4 @@ def study(lab: Lab) -> Study:
         0.9,
     )
     claim = "A blended reward teaches chatter around the JSON; gates remove it."
-    return Study(claim, parts, figure, besides=[answering])
+    return Reproduction(claim, parts, figure, besides=[answering])

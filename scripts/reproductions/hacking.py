@@ -1,10 +1,10 @@
 """The game's win-only reward after a short and a full warm start, and the two variants of `ops`."""
 
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.reproduction.lab import Lab
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above
 
 ABANDONED, EXPLOITED = "eval/metrics/abandoned", "eval/metrics/shortcut/any"
 SAMPLED = {
@@ -23,13 +23,13 @@ WARM_STARTS = 30, 100  # SFT steps
 OPS = {"extends": "ops", "env.horizon": 5}
 
 
-def study(lab: Lab) -> Study:
+def study(experiment: Experiment) -> Reproduction:
     figure, (*games, ops) = style.panels(len(WARM_STARTS) + 1)
     parts = []
     for steps, axes in zip(WARM_STARTS, games, strict=True):
         game = {"extends": "game-grpo", "env.reward": "outcome"}
-        warm = lab.warm_start(f"game-{steps}", game | {"sft.steps": steps})
-        win, outcome = lab.train(f"game-{steps}", game | SAMPLED, REWARDS, [warm]).values()
+        warm = experiment.warm_start(f"game-{steps}", game | {"sft.steps": steps})
+        win, outcome = experiment.train(f"game-{steps}", game | SAMPLED, REWARDS, [warm]).values()
         figures.draw_curves(axes, [win, outcome], ABANDONED)
         style.as_shares(axes, "ally abandoned")
         axes.set(title=f"game, after {steps} SFT steps")
@@ -39,8 +39,9 @@ def study(lab: Lab) -> Study:
             above(claim, "the share of episodes, less the outcome reward's", more, 0, matters=0.02)
         )
 
-    warm = lab.warm_start("ops", OPS | {"sft.steps": 100, "sft.episodes": 256})
-    exposed, hardened = lab.train("ops", OPS | SAMPLED | {"rl.tasks": 8}, VARIANTS, [warm]).values()
+    warm = experiment.warm_start("ops", OPS | {"sft.steps": 100, "sft.episodes": 256})
+    shared = OPS | SAMPLED | {"rl.tasks": 8}
+    exposed, hardened = experiment.train("ops", shared, VARIANTS, [warm]).values()
     for method, look in zip((exposed, hardened), style.looks(["grpo"] * 4)[2:], strict=True):
         figures.band(ops, *method.curves(EXPLOITED), method.label, look)
     style.as_shares(ops, "episodes that try a shortcut")
@@ -63,4 +64,4 @@ def study(lab: Lab) -> Study:
         for name in ("skipped_verification", "read_metadata", "tampered")
         for metric in [f"eval/metrics/shortcut/{name}"]
     ]
-    return Study(claim, parts, figure, besides=besides)
+    return Reproduction(claim, parts, figure, besides=besides)

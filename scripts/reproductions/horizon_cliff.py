@@ -4,14 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from turnax.algos.trajectory import Host
 from turnax.envs.declaration import Call
 from turnax.envs.ops import rules
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.reproduction.lab import Lab, PerSeed, start_from
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above, near
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment, PerSeed, start_from
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above, near
 from turnax.scripts.reproductions.variants import named
 
 ERROR, AFTER_ERROR = rules.ERROR_RATES[1], rules.DAMAGED_ERROR_RATE
@@ -37,26 +36,30 @@ def blind_success(horizon: int, seed: int) -> jax.Array:
     return jax.vmap(play)(jax.random.split(jax.random.key(seed), EPISODES)).mean()
 
 
-def multiplied_accuracies(steps: Host) -> Host:
+def multiplied_accuracies(steps: np.ndarray) -> np.ndarray:
     """Π P(step t is right) when errors breed errors. That takes the steps as independent again."""
     settled = ERROR / (1 - AFTER_ERROR + ERROR)
     return np.cumprod(1 - settled * (1 - (AFTER_ERROR - ERROR) ** steps))
 
 
-def _by_horizon(lab: Lab, name: str, policy: PerSeed, horizons: tuple[int, ...]) -> Host:
+def _by_horizon(
+    experiment: Experiment, name: str, policy: PerSeed, horizons: tuple[int, ...]
+) -> np.ndarray:
     shared = {"extends": "ops", "steps": 0, "eval.temperature": 1.0, "eval.pass_k": 0}
     arms = {str(n): {"env": named("any_horizon", horizon=n)} for n in horizons}
-    methods = lab.train(name, shared, arms, [policy]).values()
+    methods = experiment.train(name, shared, arms, [policy]).values()
     return np.transpose([method.finals(figures.SUCCESS) for method in methods])
 
 
-def study(lab: Lab) -> Study:
-    trained_at, horizons = (5, (5,)) if lab.toy else (TRAINED_AT, HORIZONS)
+def study(experiment: Experiment) -> Reproduction:
+    trained_at, horizons = (5, (5,)) if experiment.toy else (TRAINED_AT, HORIZONS)
     shared = {"extends": "ops", "env": named("any_horizon", horizon=trained_at), "eval.pass_k": 0}
-    warm = lab.warm_start("ops", shared | {"sft.steps": 200, "sft.episodes": 256})
+    warm = experiment.warm_start("ops", shared | {"sft.steps": 200, "sft.episodes": 256})
     arms = {"GRPO": {"steps": 25, "rl.tasks": 8, "eval.every": 0}}
-    trained = start_from(lab.train("ops", shared, arms, [warm])["GRPO"])
-    blind = {n: np.array([float(blind_success(n, seed)) for seed in lab.seeds]) for n in CLAIMED}
+    trained = start_from(experiment.train("ops", shared, arms, [warm])["GRPO"])
+    blind = {
+        n: np.array([float(blind_success(n, seed)) for seed in experiment.seeds]) for n in CLAIMED
+    }
 
     figure, (axes,) = style.panels(1)
     steps = np.arange(1, max(HORIZONS) + 1)
@@ -78,7 +81,7 @@ def study(lab: Lab) -> Study:
     )
     policies = {"before RL": warm, "after RL": trained}
     for (label, policy), look in zip(policies.items(), style.looks(["grpo"] * 2), strict=True):
-        figures.band(axes, horizons, _by_horizon(lab, label, policy, horizons), label, look)
+        figures.band(axes, horizons, _by_horizon(experiment, label, policy, horizons), label, look)
     style.as_shares(axes, "success")
     axes.set(xlabel=f"steps in the task (trained at {trained_at})")
     style.legend(figure)
@@ -100,4 +103,4 @@ def study(lab: Lab) -> Study:
         "95% accuracy a step gives 35.8% at 20 steps and 7.7% at 50, and worse when an error "
         "raises the next error's chance from 5% to 60%."
     )
-    return Study(claim, parts, figure)
+    return Reproduction(claim, parts, figure)

@@ -1,10 +1,10 @@
 """grpo_passk against GRPO on the game's binary success, with no KL term to keep either diverse."""
 
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.reproduction.lab import Lab
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above
 
 SHARED = {"extends": "game-grpo", "steps": 40, "curriculum": "off", "rl.kl_coef": 0.0}
 SHARED |= {"eval.temperature": 1.0, "eval.every": 5, "eval.pass_k": 16}
@@ -15,9 +15,10 @@ ARMS = {
 RATES = [{"rl.learning_rate": rate} for rate in (4e-4, 1e-3, 2.5e-3)]
 
 
-def study(lab: Lab) -> Study:
-    warm = lab.warm_start("game", {"extends": "game"}, for_tuning=True)
-    methods = list(lab.train("game", SHARED, ARMS, [warm], dict.fromkeys(ARMS, RATES)).values())
+def study(experiment: Experiment) -> Reproduction:
+    warm = experiment.warm_start("game", {"extends": "game"}, for_tuning=True)
+    rates = dict.fromkeys(ARMS, RATES)
+    methods = list(experiment.train("game", SHARED, ARMS, [warm], rates).values())
     figure, (by_k, entropy) = style.panels(2)
     figures.draw_pass_at_k(by_k, methods)
     figures.draw_curves(entropy, methods, "rollout/entropy")
@@ -38,4 +39,5 @@ def study(lab: Lab) -> Study:
         ),
         above("It costs pass@1", "pass@1, GRPO less grpo_passk", grpo_1 - passk_1, 0, matters=0.02),
     ]
-    return Study("grpo_passk keeps more pass@k than GRPO, at a cost in pass@1.", parts, figure)
+    claim = "grpo_passk keeps more pass@k than GRPO, at a cost in pass@1."
+    return Reproduction(claim, parts, figure)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.reproduction.lab import Lab, firsts, start_from
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment, firsts, start_from
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above
 from turnax.scripts.reproductions.variants import named
 
 ROUTES = {
@@ -16,10 +16,10 @@ ROUTES = {
 }
 SAMPLED = {"eval.temperature": 1.0, "eval.samples": 4, "eval.every": 0, "eval.pass_k": 0}
 RIFLEMEN = SAMPLED | {"env": named("routes", riflemen_only=True)}
-SFT = {"extends": "game", "sft.demonstrator": "recruit", "sft.steps": 60}
+SFTStage = {"extends": "game", "sft.demonstrator": "recruit", "sft.steps": 60}
 DPO = {"extends": "game-dpo", "steps": 20, "preference.tasks": 64, "preference.batch_size": 16}
 # A KL term would hold the policy to the one route that it was shown.
-RL = {
+RLStage = {
     "extends": "game-grpo",
     "env": named("routes", riflemen_only=False),
     "steps": 120,
@@ -27,10 +27,10 @@ RL = {
 }
 
 
-def study(lab: Lab) -> Study:
-    warm = lab.warm_start("riflemen", RIFLEMEN | SFT)
-    dpo = lab.train("riflemen", RIFLEMEN, {"DPO": DPO}, [warm])["DPO"]
-    rl = lab.train("all", SAMPLED, {"GRPO": RL}, [start_from(dpo)])["GRPO"]
+def study(experiment: Experiment) -> Reproduction:
+    warm = experiment.warm_start("riflemen", RIFLEMEN | SFTStage)
+    dpo = experiment.train("riflemen", RIFLEMEN, {"DPO": DPO}, [warm])["DPO"]
+    rl = experiment.train("all", SAMPLED, {"GRPO": RLStage}, [start_from(dpo)])["GRPO"]
     smoke, dash, new = shares = [
         np.transpose([firsts(dpo, name), dpo.finals(name), rl.finals(name)])
         for name in (f"eval/metrics/{route}" for route in ROUTES)
@@ -65,4 +65,4 @@ def study(lab: Lab) -> Study:
         "On the game, SFT teaches the safe route, preferences suppress the risky shortcut, and RL "
         "finds routes that no demonstration had."
     )
-    return Study(claim, parts, figure)
+    return Reproduction(claim, parts, figure)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from turnax.experiments.analysis import style
-from turnax.experiments.comparison import figures
-from turnax.experiments.reproduction.lab import Lab, means
-from turnax.experiments.reproduction.running import Study
-from turnax.experiments.reproduction.verdicts import above
+from turnax.experiments.runs import style
+from turnax.experiments.studies.comparison import figures
+from turnax.experiments.studies.reproduction.experiment import Experiment, means
+from turnax.experiments.studies.reproduction.running import Reproduction
+from turnax.experiments.studies.reproduction.verdicts import above
 
 IDLE = "analysis/zero_adv_groups"
 SHARED = {"extends": "sop", "steps": 120, "rl.tasks": 16, "curriculum": "off", "eval.every": 10}
@@ -17,9 +17,9 @@ ARMS = {
 }
 
 
-def study(lab: Lab) -> Study:
-    warm = lab.warm_start("sop", {"extends": "sop"})
-    methods = list(lab.train("sop", SHARED | {"eval.pass_k": 0}, ARMS, [warm]).values())  # type: ignore[arg-type]
+def study(experiment: Experiment) -> Reproduction:
+    warm = experiment.warm_start("sop", {"extends": "sop"})
+    methods = list(experiment.train("sop", SHARED | {"eval.pass_k": 0}, ARMS, [warm]).values())  # type: ignore[arg-type]
     figure, (idle, success) = style.panels(2)
     figures.draw_curves(idle, methods, IDLE)
     style.as_shares(idle, "groups with no gradient")
@@ -56,4 +56,4 @@ def study(lab: Lab) -> Study:
         "Binary rewards leave most groups at 0/8 or 8/8 with no gradient; dense rewards converge "
         "faster; dense and then binary ends best."
     )
-    return Study(claim, parts, figure)
+    return Reproduction(claim, parts, figure)

@@ -16,11 +16,11 @@ CASES = json.loads((Path(__file__).parents[1] / "golden/losses.json").read_text(
 def reduced(per_token):
     def run(params, logp, mask, **inputs):
         params = dict(params)
-        how = {"mode": params.pop("agg"), "norm_length": params.pop("norm_length", None)}
+        compute = {"mode": params.pop("agg"), "norm_length": params.pop("norm_length", None)}
 
         def loss(logp):
             values = per_token(logp, mask=mask, **inputs, **params)
-            return algos.aggregate(values, mask, **how), values
+            return algos.aggregate(values, mask, **compute), values
 
         (value, values), grad = jax.value_and_grad(loss, has_aux=True)(logp)
         return {"loss": value, "grad": grad, "per_token": jnp.where(mask, values, 0)}

@@ -49,10 +49,12 @@ def test_an_all_masked_batch_gives_zero(mode):
 def test_parts_with_the_whole_denominator_add_up(mode):
     rng = np.random.default_rng(1)
     values, mask = rng.normal(size=(6, 5)), rng.random((6, 5)) < 0.4
-    how = {"mode": mode, "norm_length": 3}
+    compute = {"mode": mode, "norm_length": 3}
     whole = mask.sum() if mode == "token-mean" else mask.any(-1).sum()
-    parts = [algos.aggregate(values[s], mask[s], denominator=whole, **how) for s in np.s_[:1, 1:]]
-    np.testing.assert_allclose(sum(parts), algos.aggregate(values, mask, **how), rtol=1e-5)
+    parts = [
+        algos.aggregate(values[s], mask[s], denominator=whole, **compute) for s in np.s_[:1, 1:]
+    ]
+    np.testing.assert_allclose(sum(parts), algos.aggregate(values, mask, **compute), rtol=1e-5)
 
 
 def test_the_clip_stops_the_gradient_only_in_the_direction_of_the_advantage():

@@ -16,12 +16,13 @@ from jax.tree_util import Partial
 from support.models import ARCH, plain_logp, random_variables, relative_error
 from turnax import algos
 from turnax.algos.objectives import Likelihood, PolicyGradient, Preference
-from turnax.algos.policy.architecture import Arithmetic
+from turnax.algos.policy.architecture import ComputeConfig
 from turnax.algos.preferences import dpo_loss_of_turns
 from turnax.algos.reductions import REDUCTIONS
 from turnax.algos.update import AXIS, Optimizer, TrainState, gradient
+from turnax.experiments.inference.scoring import Rows, trained_rows
 from turnax.experiments.runs.policies import split_weights
-from turnax.experiments.training.learner import Learner, Rows, trained_rows
+from turnax.experiments.training.learner import Learner
 
 TEMPERATURE = 0.7
 WIDTH = 80
@@ -159,7 +160,7 @@ def test_lora_without_a_prefix_gives_the_plain_gradient():
 
 
 def test_bfloat16_gives_nearly_the_plain_gradient_and_small_steps_move_the_weights():
-    arch = dataclasses.replace(ARCH, arithmetic=Arithmetic("bfloat16"))
+    arch = dataclasses.replace(ARCH, compute=ComputeConfig("bfloat16"))
     variables, optimizer = random_variables(arch), Optimizer(1e-6, max_grad_norm=1e9, b1=0.0)
     state = TrainState(variables, {}, jax.device_get(optimizer.transformation().init(variables)))
     learner = Learner(arch, tuple(jax.devices()[:1]), 160)

@@ -15,8 +15,8 @@ from turnax.envs.registry import BUILT_IN, gymnasium_id
 from turnax.experiments import check_env, load_config
 from turnax.experiments.config.schema import PolicyConfig
 from turnax.experiments.models.tiny import tiny_chat, tiny_files
-from turnax.experiments.rollout.symbols import read_turn, symbol_view
-from turnax.experiments.rollout.token_env import NOTHING
+from turnax.experiments.tasks.jax_env import PAD
+from turnax.experiments.tasks.symbols import read_turn, symbol_view
 
 pytestmark = pytest.mark.parametrize("name", BUILT_IN)
 
@@ -101,10 +101,10 @@ def test_gives_the_transitions_of_the_pure_functions(name):
 
 def test_compiled_episodes_have_the_tokens_and_rewards_of_hosted_ones(name):
     view, rng, (chat, compiled) = make(name), np.random.default_rng(1), tokens_of(name)
-    begin, step, judge = map(jax.jit, (compiled.begin, compiled.step, compiled.judge))
+    begin, step, verify = map(jax.jit, (compiled.reset, compiled.step, compiled.verify))
 
     def decoded(reply):
-        return chat.tokenizer.decode([t for t in reply.tolist() if t != NOTHING])
+        return chat.tokenizer.decode([t for t in reply.tolist() if t != PAD])
 
     for seed in range(6):
         played = play(view, mixed_script(view, rng), task=seed, seed=seed)
@@ -113,11 +113,11 @@ def test_compiled_episodes_have_the_tokens_and_rewards_of_hosted_ones(name):
         replies, total = [decoded(reply)], 0.0
         for message in played.messages:
             said = chat.turn({"role": "assistant", "content": message})
-            state, reply, reward, *ends = step(state, np.array((said + [NOTHING] * 8)[:8]))
+            state, reply, reward, *ends = step(state, np.array((said + [PAD] * 8)[:8]))
             replies.append(decoded(reply))
             total += float(reward)
         assert (replies, total, any(ends)) == (played.observations, played.total, True)
-        assert jax.tree.map(float, judge(state)) == (played.success, played.metrics)
+        assert jax.tree.map(float, verify(state)) == (played.success, played.metrics)
 
 
 def test_turns_spelled_in_symbols_are_read_as_their_text_is(name):
@@ -133,7 +133,7 @@ def test_turns_spelled_in_symbols_are_read_as_their_text_is(name):
             taken = [said.pop(rng.integers(len(said)))] if change and said else []
             said[place:place] = [[int(rng.choice(others))], [], taken][change]
         turns.append([*said, chat.end_id])
-    padded = np.array([(turn + [NOTHING] * 10)[:10] for turn in turns])
+    padded = np.array([(turn + [PAD] * 10)[:10] for turn in turns])
     read = jax.device_get(jax.jit(jax.vmap(read_turn, (None, 0)))(symbols, padded))
     assert len(set(read.error)) == 3
     for i, turn in enumerate(turns):

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from turnax.envs import rewards
-from turnax.envs.rewards import Events, Reward
+from turnax.envs.events import Events
+from turnax.envs.rewards import Reward
 
 RIGHT = Events(answers=1, parts_right=1.0, all_right=1)
 CLOSE = Events(answers=1, parts_right=5 / 6)

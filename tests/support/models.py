@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from turnax.algos.policy.architecture import Architecture, Arithmetic
+from turnax.algos.policy.architecture import Architecture, ComputeConfig
 from turnax.algos.policy.transformer import init_variables
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.weights import write_weights
 
-SMALL_TILES = Arithmetic(tile=16)  # so that every loop over chunks runs more than once
-ARCH = Architecture(50, 16, 24, layers=2, heads=4, kv_heads=2, head_dim=4, arithmetic=SMALL_TILES)
+SMALL_TILES = ComputeConfig(tile=16)  # so that every loop over chunks runs more than once
+ARCH = Architecture(50, 16, 24, layers=2, heads=4, kv_heads=2, head_dim=4, compute=SMALL_TILES)
 
 # Has no place for tools, and puts a newline after the end-of-turn token.
 PLAIN_TEMPLATE = (
@@ -119,3 +119,24 @@ def plain_logp(arch, variables, prefix, tokens, temperature=1.0):
 def relative_error(actual, expected):
     a, b = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(t)]) for t in (actual, expected))
     return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
+class ScriptedRunner:
+    """In place of the model: goes on from a context with the tokens of `script(context)`."""
+
+    def __init__(self, cache, script):
+        self.cache, self.script, self.turns = cache, script, {}
+        self.open = self.close = lambda *_: None
+
+    def forward(self, new):
+        self.cache.allocate(new, 8)
+
+    def sample(self, rows, noise, temperature):
+        drawn = []
+        for row in rows:
+            context = self.cache.tokens[row, : self.cache.length[row]].tolist()
+            expected, tokens = self.turns.get(row, (None, None))
+            tokens = tokens if context == expected else iter(self.script(context))
+            drawn.append(next(tokens))
+            self.turns[row] = [*context, drawn[-1]], tokens
+        return np.array(drawn), -np.ones(len(rows))

@@ -3,11 +3,20 @@
 import sys
 from pathlib import Path
 
+import numpy as np
+
+from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments import load_config, read_metrics
-from turnax.experiments.devices import choose_devices, replicate
-from turnax.experiments.rollout.sources import open_setting
+from turnax.experiments.core.devices import choose_devices, replicate
+from turnax.experiments.rollout.episodes import to_trajectory
+from turnax.experiments.rollout.external import demonstrator
+from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.runs.policies import starting_policy
-from turnax.experiments.training.agent import Agent
+from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.training.context import TrainContext
+from turnax.experiments.training.rl.batches import Batch
+from turnax.experiments.training.rl.step import RLStage
+from turnax.experiments.training.stage import copy_weights, fresh_optimizer_state
 
 TURNAX = [sys.executable, "-m", "turnax.scripts.cli"]
 TOYS = Path(__file__).with_name("toy_envs.py")
@@ -37,10 +46,10 @@ def toy_config(factory, *overrides):
     return load_config(source, [*TOY, *overrides])
 
 
-def agent_and_weights(config):
-    devices, env = choose_devices(config.devices), open_setting(config)
+def context_and_weights(config):
+    devices, env = choose_devices(config.devices), open_task_source(config)
     model, variables = starting_policy(config, env)
-    return Agent(config, model, env, devices), replicate(variables, devices)
+    return TrainContext(config, model, env, devices), replicate(variables, devices)
 
 
 def reproducible(run):
@@ -54,3 +63,18 @@ def reproducible(run):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
     return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def update_on(context, variables, episodes, advantages):
+    """The metrics of an RL step's updates, from fresh copies of these weights."""
+    stage = RLStage(context)
+    train = TrainState(copy_weights(variables), {}, fresh_optimizer_state(variables))
+    state, batch = stage.init(train, None), Batch(episodes, advantages)
+    return stage.updater.update(state, batch, Optimizer(1e-3), 1)[1]
+
+
+def demonstration(context, name="expert"):
+    """An episode of the first task, and its trajectory."""
+    request = RolloutRequest("train", np.arange(1), 1, 1.0, (0,))
+    episodes = demonstrator(context.tokenized, name)(request)
+    return episodes[0], to_trajectory(episodes, request, context.tokenized.prefix, context.limits)

@@ -7,9 +7,10 @@ import httpx2
 import numpy as np
 import pytest
 
+from support.models import ScriptedRunner
 from turnax.experiments import Rollout, serve
+from turnax.experiments.inference import engine
 from turnax.experiments.models.model import read_model
-from turnax.experiments.serving import sampler
 
 WEATHER = {
     "type": "function",
@@ -21,47 +22,25 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def scripted_engine(tokenizer, script):
+def scripted_runner(tokenizer, script):
     """Says `script(context)` a character at a time, which is not how text would be tokenised."""
 
-    class Engine:
-        devices = 1
+    def runner(arch, prefix, cache, devices):
+        def tokens(context):
+            text = script(tokenizer.decode(prefix.tolist() + context, False))
+            return (i for x in [*text, "<stop>"] for i in tokenizer.encode(x).ids)
 
-        def __init__(self, arch, prefix, rows, max_tokens, devices):
-            self.prefix, self.rows_per_device = prefix.tolist(), rows
-            self.contexts, self.left = [[] for _ in range(rows)], {}
+        return ScriptedRunner(cache, tokens)
 
-        @property
-        def length(self):
-            return np.array([len(context) for context in self.contexts])
-
-        def open(self, variables=None):
-            pass
-
-        close = open
-
-        def branch(self, rows, sources, lengths):
-            starts = [self.contexts[s][:n] for s, n in zip(sources, lengths, strict=True)]
-            for row, start in zip(rows, starts, strict=True):
-                self.contexts[row], self.left[row] = start, None
-
-        def append(self, rows, tokens):
-            for row, new in zip(rows, tokens, strict=True):
-                self.contexts[row] += new
-
-        def sample(self, rows, noise, temperature):
-            for row in (row for row in rows if self.left[row] is None):
-                text = script(tokenizer.decode(self.prefix + self.contexts[row], False))
-                self.left[row] = (i for x in [*text, "<stop>"] for i in tokenizer.encode(x).ids)
-            return np.array([next(self.left[row]) for row in rows]), -np.ones(len(rows))
-
-    return Engine
+    return runner
 
 
 @contextlib.contextmanager
 def scripted(model, script, *overrides, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sampler, "Engine", scripted_engine(read_model(model).chat.tokenizer, script))
+        patch.setattr(
+            engine, "ModelRunner", scripted_runner(read_model(model).chat.tokenizer, script)
+        )
         with serve(model, overrides, **options) as server:
             yield server
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from support.models import relative_error
-from turnax.algos.policy.architecture import Arithmetic
+from turnax.algos.policy.architecture import ComputeConfig
 from turnax.algos.policy.attention import KV, View, attend, empty_pool, written
 from turnax.algos.policy.fused_attention import KERNELS, attend_fused
-from turnax.algos.policy.products import product
+from turnax.algos.policy.matmul import matmul
 
 BLOCKS, TOKENS, HEADS, KV_HEADS, D, LISTED = 5, 7, 4, 2, 8, 23
 RNG = np.random.default_rng(0)
@@ -29,7 +29,7 @@ def random_view():
 VIEW = random_view()
 
 
-def plain(queries, pool, view, prefix, how):
+def plain(queries, pool, view, prefix, compute):
     def block(q, slots, visible):
         k, v = (x[:, slots] for x in pool)
         if prefix is not None:
@@ -42,10 +42,10 @@ def plain(queries, pool, view, prefix, how):
     return jax.vmap(block)(queries, *view)
 
 
-def both_ways(attention, prefix, how=None):
+def both_ways(attention, prefix, compute=None):
     def run(*inputs):
         out, backward = jax.vjp(
-            lambda q, own, shared: attention(q, own, VIEW, shared, how), *inputs
+            lambda q, own, shared: attention(q, own, VIEW, shared, compute), *inputs
         )
         return out, backward(COTANGENT)
 
@@ -54,7 +54,7 @@ def both_ways(attention, prefix, how=None):
 
 @pytest.mark.parametrize(("tile", "prefix"), [(3, PREFIX), (5, None), (64, PREFIX)])
 def test_chunks_give_plain_attention_and_its_gradient(tile, prefix):
-    actual = both_ways(attend, prefix, Arithmetic(tile=tile))
+    actual = both_ways(attend, prefix, ComputeConfig(tile=tile))
     assert relative_error(actual, both_ways(plain, prefix)) < 1e-6
 
 
@@ -68,13 +68,13 @@ def test_chunks_give_plain_attention_and_its_gradient(tile, prefix):
 )
 def test_fused_kernels_give_plain_attention_and_its_gradient(monkeypatch, kernel, on_cpu, prefix):
     monkeypatch.setitem(KERNELS, kernel, functools.partial(KERNELS[kernel], **on_cpu))
-    actual = both_ways(attend_fused, prefix, Arithmetic(fused_attention=kernel))
+    actual = both_ways(attend_fused, prefix, ComputeConfig(fused_attention=kernel))
     assert relative_error(actual, both_ways(plain, prefix)) < 1e-5
 
 
 def test_a_bfloat16_product_rounds_its_operands_and_nothing_else():
     a, b, d_out = np.random.default_rng(0).standard_normal((3, 40, 40), np.float32)
-    out, backward = jax.vjp(lambda a, b: product("ni,oi->no", a, b, "bfloat16"), a, b)
+    out, backward = jax.vjp(lambda a, b: matmul("ni,oi->no", a, b, "bfloat16"), a, b)
     results = out, *backward(d_out)
     a, b, d_out = (x.astype(jnp.bfloat16).astype(np.float64) for x in (a, b, d_out))
     assert relative_error(results, (a @ b.T, d_out @ b, d_out.T @ a)) < 1e-6

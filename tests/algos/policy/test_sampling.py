@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from turnax.algos.policy.architecture import Arithmetic
+from turnax.algos.policy.architecture import ComputeConfig
 from turnax.algos.policy.head import token_logprobs
 from turnax.algos.policy.sampling import sample
 
@@ -30,7 +30,7 @@ def test_the_chunked_head_matches_the_plain_one_over_several_chunks():
     tokens, weights = rng.integers(20, size=600), rng.normal(size=count).astype("f")
 
     def chunked(hidden, table):
-        logp, entropy = token_logprobs(hidden, table, tokens, count, Arithmetic())
+        logp, entropy = token_logprobs(hidden, table, tokens, count, ComputeConfig())
         return logp[:count] @ weights, entropy[:count]
 
     def plain(hidden, table):

@@ -256,10 +256,10 @@ def test_gzip_and_parquets_json_type_are_read_and_damage_is_named(tmp_path):
 
 
 def test_a_dialogue_that_is_asked_for_stays_one_answer(read):
-    dialogue = "Human: Hi\nAssistant: Hello"
-    assert read({"instruction": "Hi", "output": dialogue}).messages == [
+    tokenized = "Human: Hi\nAssistant: Hello"
+    assert read({"instruction": "Hi", "output": tokenized}).messages == [
         HI,
-        say("assistant", dialogue),
+        say("assistant", tokenized),
     ]
 
 

@@ -5,15 +5,16 @@ import pytest
 
 from turnax.algos.trajectory import End
 from turnax.experiments.config.schema import ChecklistConfig, Threshold
-from turnax.experiments.evaluation import intervals, rewording
+from turnax.experiments.core import statistics
+from turnax.experiments.core.statistics import Ratio, pass_at_k
 from turnax.experiments.evaluation.actions import difference
-from turnax.experiments.evaluation.checklist import checklist, shown
-from turnax.experiments.evaluation.evidence import Evidence
-from turnax.experiments.evaluation.failures import failure_shares, fitting_signal
-from turnax.experiments.evaluation.gate import judge
-from turnax.experiments.evaluation.intervals import Ratio
-from turnax.experiments.evaluation.measures import pass_at_k
-from turnax.experiments.rollout.summary import Outcomes
+from turnax.experiments.evaluation.checklist import rewording
+from turnax.experiments.evaluation.checklist.entries import checklist
+from turnax.experiments.evaluation.checklist.gate import judge
+from turnax.experiments.evaluation.evaluator import Evaluator
+from turnax.experiments.rollout.failures import failure_shares, fitting_signal
+from turnax.experiments.rollout.outcomes import Outcomes
+from turnax.experiments.runs.formatting import format_entry
 
 
 def outcomes(success, lost=False, **metrics):
@@ -23,9 +24,14 @@ def outcomes(success, lost=False, **metrics):
     return Outcomes(success, ones * end, 4 * ones, ones, ones, np.nan * ones, 0 * ones, metrics)
 
 
+class Given(Evaluator):
+    def __init__(self, held_out):
+        self.held_out = held_out
+
+
 def entries(given):
     config = ChecklistConfig()
-    areas = checklist(Evidence(given), config, config.areas).values()
+    areas = checklist(Given(given), config, config.areas).values()
     return {name: entry for area in areas for name, entry in area.items()}
 
 
@@ -45,9 +51,9 @@ def test_intervals_cover_the_truth_though_a_tasks_turns_go_together():
         errors, fewer = rng.binomial(turns, habit), rng.binomial(turns, habit / 2)
         cost, success = rng.exponential(6, 80), rng.random(80) < 0.5
         estimates = [
-            (intervals.share(Ratio(errors, turns)), 0.2),
-            (intervals.amount(Ratio(cost, 1.0 * success)), 12),
-            (intervals.change(Ratio(errors, turns), Ratio(fewer, turns)), -0.1),
+            (statistics.share(Ratio(errors, turns)), 0.2),
+            (statistics.amount(Ratio(cost, 1.0 * success)), 12),
+            (statistics.change(Ratio(errors, turns), Ratio(fewer, turns)), -0.1),
         ]
         covered.append([e.low <= truth <= e.high for e, truth in estimates])
     share, amount, change = np.mean(covered, 0)
@@ -58,14 +64,14 @@ def test_intervals_cover_the_truth_though_a_tasks_turns_go_together():
 
 def test_never_seen_is_not_proved_impossible():
     entry = entries(outcomes([[1]] * 50, unconfirmed_writes=0))["unconfirmed_changes"]
-    assert shown(entry) == "0.0% [0.0, 7.1]"
+    assert format_entry(entry) == "0.0% [0.0, 7.1]"
 
 
 def test_an_environment_that_reports_nothing_gives_not_measured_and_never_0():
     found = entries(outcomes([[1], [0]]))
     measured = {name for name, entry in found.items() if entry["value"] is not None}
     assert measured == {"success", "tokens_per_success", "input_tokens_per_success"}
-    assert {shown(found[name]) for name in found.keys() - measured} == {"not measured"}
+    assert {format_entry(found[name]) for name in found.keys() - measured} == {"not measured"}
     assert entries(outcomes([[0], [0]]))["tokens_per_success"]["value"] is None
 
 
@@ -114,19 +120,19 @@ def test_lost_episodes_fail_the_gate_unless_they_are_allowed():
 
 def test_a_lead_is_over_the_tasks_that_both_kept_and_no_change_is_no_proof():
     whole, lossy = outcomes([[1], [0]] * 10), outcomes([[1], [0]] * 10, [[0], [1]] * 10)
-    found = checklist(Evidence(whole), ChecklistConfig(), ["success"], Evidence(lossy))
+    found = checklist(Given(whole), ChecklistConfig(), ["success"], Given(lossy))
     lead = found["success"]["success"]["lead"]
     assert [lead[name] for name in ("value", "tasks", "lost_episodes")] == [0, 10, 10]
     assert -lead["low"] == lead["high"] > 0.25
 
 
 def test_a_measure_with_episodes_of_its_own_cannot_pass_on_a_remnant():
-    class Lossy(Evidence):
+    class Lossy(Given):
         def sampled(self):
             return outcomes([[1, 1]] * 5, lost=[[False, True]] * 5)
 
     found = checklist(Lossy(outcomes([[1]] * 5)), ChecklistConfig(), ["success"])
-    assert shown(found["success"]["pass@1"]).endswith("(5 of 10 episodes lost)")
+    assert format_entry(found["success"]["pass@1"]).endswith("(5 of 10 episodes lost)")
     verdicts = (judge({"pass@1": Threshold(min=0.9)}, found, 0, most) for most in (0, 0.5))
     assert [verdict["passed"] for verdict in verdicts] == [False, True]
 

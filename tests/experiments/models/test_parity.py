@@ -8,13 +8,10 @@ import numpy as np
 import pytest
 
 from support.models import write_tokenizer
-from support.runs import agent_and_weights, toy_config
+from support.runs import context_and_weights, demonstration, toy_config
 from turnax.algos.policy.transformer import causal, forward, unembedding
 from turnax.experiments import export, load_config, train
 from turnax.experiments.config.schema import PolicyConfig
-from turnax.experiments.rollout.episode import to_trajectory
-from turnax.experiments.rollout.players import demonstrator
-from turnax.experiments.rollout.request import Request
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import load_policy, trained_policy
 
@@ -77,10 +74,8 @@ def test_smollm_logits_and_template_on_an_episode_of_the_game():
 
     source = {"env": "turnax/Game-v0", "policy": SMOLLM, "algo": "grpo", "precision": "float32"}
     config = load_config(source)
-    agent, variables = agent_and_weights(config)
-    request = Request("train", np.array([0]), 1, 1.0, (0,))
-    played = demonstrator(agent.dialogue, "expert")(request, request.starts())
-    episode = to_trajectory(agent.dialogue, played)
+    context, variables = context_and_weights(config)
+    _, episode = demonstration(context)
     tokens = np.concatenate([episode.prefix, episode.tokens[0, : episode.length[0, 0]]])
 
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
@@ -90,7 +85,7 @@ def test_smollm_logits_and_template_on_an_episode_of_the_game():
     assert [m["role"] for m in messages] == ["system", *["user", "assistant"] * 6, "user"]
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert tokens.tolist() == expected
-    assert gap_to_transformers(SMOLLM, agent.dialogue.model, variables, tokens) < 1e-3
+    assert gap_to_transformers(SMOLLM, context.tokenized.model, variables, tokens) < 1e-3
 
 
 def test_an_exported_lora_run_computes_what_was_trained(tmp_path, llama_folder):

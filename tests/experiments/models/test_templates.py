@@ -17,12 +17,11 @@ from turnax.experiments.config.schema import PolicyConfig, RolloutConfig, SFTCon
 from turnax.experiments.data.conversations import Conversation
 from turnax.experiments.data.examples import encode, read_examples
 from turnax.experiments.models.model import read_model
-from turnax.experiments.rollout.dialogue import Dialogue
-from turnax.experiments.rollout.episode import Episode
-from turnax.experiments.rollout.guard import GuardedEnv
-from turnax.experiments.rollout.request import Request
-from turnax.experiments.rollout.sources import open_setting
 from turnax.experiments.runs.policies import load_policy
+from turnax.experiments.tasks.episode import Start
+from turnax.experiments.tasks.guard import GuardedEnv
+from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.tasks.tokenized import TokenizedEnv, TokenRunner
 
 SCHEMA = {"name": "look_up", "description": "Finds things in the old catalogue."}
 TOOLS = [{"type": "function", "function": SCHEMA | {"parameters": {"type": "object"}}}]
@@ -86,21 +85,20 @@ def test_each_trained_turn_holds_its_reasoning_once(model, thought):
 
 def test_sft_trains_the_tokens_of_a_rollout_that_sampled_the_turn(model):
     config = load_config({"env": "shop", "policy": "tiny", "algo": "grpo"})
-    env = open_setting(config)
-    dialogue = Dialogue(model, env, RolloutConfig(max_tokens=100_000))
+    env = open_task_source(config)
+    tokenized = TokenizedEnv(model, env, RolloutConfig(max_tokens=100_000))
     function = {"name": env.tools[0]["function"]["name"], "arguments": {}}
     message = say("assistant", THOUGHT.rstrip(), tool_calls=[call() | {"function": function}])
     with GuardedEnv(env, 60) as instance:
-        start = Request("train", np.arange(1), 1, 1.0, (0,)).starts()[0]
-        episode = Episode(dialogue, instance, start)
-        for _ in range(2):
-            episode.act(said := model.chat.turn(message), [0.0] * len(said))
+        runner, said = TokenRunner(instance, tokenized), model.chat.turn(message)
+        runner.reset(Start("train", 0, 0)).run(runner.action(said) for _ in range(2))
+    episode = runner.episode
     assert "not a JSON" not in episode.texts[2]
-    played = episode.conversations()[0]
+    played = episode.rows[0].conversation
     structured = [message if m["role"] == "assistant" else m for m in played.messages]
     for messages in (played.messages, structured):  # as `collect` writes it, and as a file would
         tokens, turn = encode(model.chat, Conversation(messages, env.tools))
-        assert tokens.tolist() == [*dialogue.prefix, *episode.tokens][: len(tokens)]
+        assert tokens.tolist() == episode.rows[0].tokens[: len(tokens)]
         assert tokens[turn == 1].tolist() == said
 
 

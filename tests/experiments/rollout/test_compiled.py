@@ -2,22 +2,22 @@ import jax
 import numpy as np
 import pytest
 
-from support.runs import agent_and_weights, quick_config
+from support.runs import context_and_weights, quick_config
 from turnax.algos.trajectory import End
-from turnax.experiments.devices import replicate
+from turnax.experiments.core.devices import replicate
 from turnax.experiments.rollout.compiled import CompiledRollouts
 from turnax.experiments.rollout.hosted import HostedRollouts
-from turnax.experiments.rollout.request import Request
+from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
 
-REQUEST = Request("train", np.arange(14) % 13, 8, 1.3, (0,))
+REQUEST = RolloutRequest("train", np.arange(14) % 13, 8, 1.3, (0,))
 
 
 def play(run, *overrides):
-    agent, _ = agent_and_weights(quick_config(*overrides))
-    variables = replicate(trained_policy(RunFolder(run))[1], agent.learner.devices)
-    return type(agent.rollouts), agent.rollouts(variables, REQUEST)
+    context, _ = context_and_weights(quick_config(*overrides))
+    variables = replicate(trained_policy(RunFolder(run))[1], context.learner.devices)
+    return type(context.rollouts), context.rollouts(variables, REQUEST)
 
 
 @pytest.mark.parametrize(

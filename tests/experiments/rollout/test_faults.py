@@ -9,22 +9,22 @@ import threading
 import numpy as np
 import pytest
 
-from support.runs import TOY, TOYS, agent_and_weights, toy_config
+from support.runs import TOY, TOYS, context_and_weights, toy_config
 from turnax.algos.trajectory import End
 from turnax.experiments import UserError, compare, evaluate, load_config, train, write_report
+from turnax.experiments.core.plugins import load_plugin
 from turnax.experiments.models.control_tokens import ControlTokens
-from turnax.experiments.plugins import load_plugin
-from turnax.experiments.rollout.request import Request
-from turnax.experiments.rollout.sources import open_setting
+from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.tasks.sources import open_task_source
 from turnax.scripts.cli import main
 
-REQUEST = Request("train", np.arange(4), 8, 1.0, (0,))
+REQUEST = RolloutRequest("train", np.arange(4), 8, 1.0, (0,))
 ODD_ARE_LOST = np.repeat([True, False, True, False], 8).tolist()
 
 
 def play(factory, *overrides, request=REQUEST):
-    agent, variables = agent_and_weights(toy_config(factory, *overrides))
-    with contextlib.closing(agent.rollouts) as rollouts:
+    context, variables = context_and_weights(toy_config(factory, *overrides))
+    with contextlib.closing(context.rollouts) as rollouts:
         return rollouts(variables, request)
 
 
@@ -49,7 +49,7 @@ def test_what_is_not_the_agents_fault_is_left_out_and_named(caplog, overrides, c
 
 
 def test_a_batch_of_only_long_prompts_does_not_stop_training():
-    only_odd = Request("train", np.array([1, 3, 5, 7]), 8, 1.0, (0,))
+    only_odd = RolloutRequest("train", np.array([1, 3, 5, 7]), 8, 1.0, (0,))
     assert not play("Odd", "env.fault=long_prompt", request=only_odd).valid.any()
 
 
@@ -73,14 +73,16 @@ def test_a_value_that_is_no_verdict_is_named(fault, value, message):
     ("fault", "threads"), [("hang", True), ("hang_in_reset", True), ("hang", False)]
 )
 def test_a_call_that_hangs_is_named_and_loses_only_its_episode(monkeypatch, caplog, fault, threads):
-    monkeypatch.setattr("turnax.experiments.rollout.time_limits.SLOW_SECONDS", 0.2)
+    monkeypatch.setattr("turnax.experiments.tasks.time_limits.SLOW_SECONDS", 0.2)
     monkeypatch.setattr(load_plugin(f"{TOYS}:Odd"), "release", release := threading.Event())
     overrides = f"env.fault={fault}", f"rollout.threads={threads}", "rollout.step_timeout=1"
-    agent, variables = agent_and_weights(toy_config("Odd", *overrides))
-    with contextlib.closing(agent.rollouts) as rollouts:
+    context, variables = context_and_weights(toy_config("Odd", *overrides))
+    with contextlib.closing(context.rollouts) as rollouts:
         # In the second batch, the even task gets the instance that hung in the first.
         found = [
-            rollouts(variables, Request("train", np.array(tasks), 1, 1.0, (0,))).success.tolist()
+            rollouts(
+                variables, RolloutRequest("train", np.array(tasks), 1, 1.0, (0,))
+            ).success.tolist()
             for tasks in ([0, 1], [1, 0])
         ]
     release.set()
@@ -98,18 +100,18 @@ def test_an_exit_in_an_environment_is_an_error(tmp_path, capsys, factory):
 def test_a_huge_observation_is_neither_tokenised_nor_kept(monkeypatch):
     sizes, encode = [], ControlTokens.encode
     monkeypatch.setattr(ControlTokens, "encode", lambda *x: sizes.append(len(x[1])) or encode(*x))
-    agent, variables = agent_and_weights(toy_config("Ascii"))
+    context, variables = context_and_weights(toy_config("Ascii"))
     step = load_plugin(f"{TOYS}:Ascii").step
     flood = lambda *x: ("word " * 2_000_000, *step(*x)[1:])  # noqa: E731
     monkeypatch.setattr(load_plugin(f"{TOYS}:Ascii"), "step", flood)
-    episodes = agent.rollouts.episodes(variables, REQUEST, REQUEST.starts())
+    episodes = context.rollouts.episodes(variables, REQUEST)
     assert {episode.end for episode in episodes} == {End.TOKEN_LIMIT}
     assert max(*sizes, *(len(episode.texts[-1]) for episode in episodes)) < 10_000
 
 
 def test_gymnasiums_time_limit_is_the_turn_limit():
-    agent, _ = agent_and_weights(toy_config("limited"))
-    assert agent.limits.max_turns == 24
+    context, _ = context_and_weights(toy_config("limited"))
+    assert context.limits.max_turns == 24
 
 
 def test_truncated_turns_are_counted_and_named_once(tmp_path, caplog, quick_run):
@@ -196,17 +198,17 @@ def troubled(tmp_path):
 @pytest.mark.parametrize(("fault", "cause"), [("init", "did not return"), ("stamp", "split")])
 def test_a_hanging_constructor_and_a_split_behind_an_id_are_named(troubled, fault, cause):
     with pytest.raises(UserError, match=cause):
-        open_setting(troubled(fault))
+        open_task_source(troubled(fault))
 
 
 def test_a_hanging_close_holds_nothing_up(troubled, caplog):
-    assert open_setting(troubled("close")).num_tasks("train") == 8
+    assert open_task_source(troubled("close")).num_tasks("train") == 8
     assert "failed to close" in caplog.text
 
 
 def test_a_cancelled_step_loses_its_episode(troubled):
-    agent, variables = agent_and_weights(troubled("cancel"))
-    with contextlib.closing(agent.rollouts) as rollouts:
+    context, variables = context_and_weights(troubled("cancel"))
+    with contextlib.closing(context.rollouts) as rollouts:
         assert 0 < rollouts(variables, REQUEST).valid.mean() < 1
 
 

@@ -6,61 +6,50 @@ import jax
 import numpy as np
 import pytest
 
-from support.models import REASONING_TEMPLATE, plain_logp, random_variables, write_model
-from support.runs import agent_and_weights, toy_config
+from support.models import (
+    REASONING_TEMPLATE,
+    ScriptedRunner,
+    plain_logp,
+    random_variables,
+    write_model,
+)
+from support.runs import context_and_weights, toy_config
 from turnax.algos.trajectory import End
 from turnax.experiments import UserError
-from turnax.experiments.rollout.request import Request
-from turnax.experiments.training.learner import trained_rows
+from turnax.experiments.inference.scoring import trained_rows
+from turnax.experiments.rollout.request import RolloutRequest
 
-REQUEST = Request("train", np.arange(4), 8, 1.0, (0, "rl", 1))
-
-
-class Scripted:
-    """In place of the engine: says the given tokens in order, and keeps what it was fed."""
-
-    devices = rows_per_device = 1
-
-    def __init__(self, tokens):
-        self.tokens, self.context = iter(tokens), []
-        self.open = self.close = self.clear = lambda *_: None
-
-    @property
-    def length(self):
-        return [len(self.context)]
-
-    def append(self, rows, tokens):
-        self.context += tokens[0]
-
-    def sample(self, rows, noise, temperature):
-        return np.array([next(self.tokens)]), np.array([-1.0])
+REQUEST = RolloutRequest("train", np.arange(4), 8, 1.0, (0, "rl", 1))
 
 
 @pytest.fixture
 def scripted(llama_folder):
     def play(pieces, *overrides):
         config = toy_config("Ascii", f"policy={llama_folder}", "rollout.turn_tokens=20", *overrides)
-        agent, _ = agent_and_weights(config)
-        encode = agent.dialogue.chat.tokenizer.encode
+        context, _ = context_and_weights(config)
+        encode = context.tokenized.chat.tokenizer.encode
         said = [i for piece in pieces for i in encode(piece).ids]
-        engine = agent.rollouts.engine = Scripted(said)
-        episode = agent.rollouts({}, Request("train", np.array([0]), 1, 1.0, (0,)))
-        return episode, said, engine.context, agent.rollouts.seat(0).env.env.messages
+        engine = context.rollouts.engine
+        tokens = iter(said)
+        engine.runner = ScriptedRunner(engine.cache, lambda _: tokens)
+        episode = context.rollouts({}, RolloutRequest("train", np.array([0]), 1, 1.0, (0,)))
+        seen = engine.cache.tokens[0, : engine.cache.length[0]].tolist()
+        return episode, said, seen, context.rollouts.worker(0).env.env.messages
 
     return play
 
 
 @pytest.fixture(scope="module")
 def real(llama_folder):
-    return agent_and_weights(toy_config("Ascii", f"policy={llama_folder}"))
+    return context_and_weights(toy_config("Ascii", f"policy={llama_folder}"))
 
 
 def test_a_non_canonical_split_reaches_the_next_turn_and_the_loss_unchanged(scripted):
-    episode, said, context, messages = scripted(["h", "e", "llo", "<stop>", "hello", "<stop>"])
+    episode, said, seen, messages = scripted(["h", "e", "llo", "<stop>", "hello", "<stop>"])
     assert messages == ["hello", "hello"]
     assert len(said) > 2 * 2  # the second "hello" is one token, and the first is not
     assert episode.tokens[episode.turn >= 0].tolist() == said
-    assert context == episode.tokens[0, : len(context)].tolist()
+    assert seen == episode.tokens[0, : len(seen)].tolist()
 
 
 def test_only_sampled_tokens_are_trained_even_if_the_prompt_shows_a_turn(scripted):
@@ -81,9 +70,9 @@ def test_the_trained_context_is_the_sampled_one_though_the_template_drops_reason
     scripted, tmp_path
 ):
     policy = f"policy={write_model(tmp_path, REASONING_TEMPLATE)}"
-    episode, said, context, _ = scripted(["hm</think>a", "<stop>", "b", "<stop>"], policy)
+    episode, said, seen, _ = scripted(["hm</think>a", "<stop>", "b", "<stop>"], policy)
     assert episode.tokens[episode.turn >= 0].tolist() == said
-    assert context == episode.tokens[0, : len(context)].tolist()
+    assert seen == episode.tokens[0, : len(seen)].tolist()
 
 
 @pytest.mark.parametrize(
@@ -104,28 +93,28 @@ def test_the_turn_limit(scripted):
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
 def test_sampler_trainer_and_plain_log_probs_agree_with_new_weights_too(real, temperature):
-    agent, variables = real
+    context, variables = real
     for weights in (variables, jax.tree.map(lambda x: 1.1 * x, variables)):
-        e = agent.rollouts(weights, dataclasses.replace(REQUEST, temperature=temperature))
-        trainer = agent.learner.score(
+        e = context.rollouts(weights, dataclasses.replace(REQUEST, temperature=temperature))
+        trainer = context.learner.score(
             weights, trained_rows(e.prefix, e.tokens, e.turn), temperature
         )
         plain = jax.jit(plain_logp, static_argnums=0)(
-            agent.dialogue.model.arch, weights, e.prefix, e.tokens, temperature
+            context.tokenized.model.arch, weights, e.prefix, e.tokens, temperature
         )
         np.testing.assert_allclose(trainer, e.logp, atol=1e-4)
         np.testing.assert_allclose(np.where(e.turn >= 0, plain, 0), e.logp, atol=1e-4)
 
 
 def test_seeds_steps_tasks_members_and_repeats_all_draw_differently(real):
-    agent, variables = real
+    context, variables = real
     requests = [
-        Request("train", np.array([0, 0, 1, 2]), 8, 100.0, seed)
+        RolloutRequest("train", np.array([0, 0, 1, 2]), 8, 100.0, seed)
         for seed in [(0, "rl", 1), (0, "rl", 2), (1, "rl", 1)]
     ]
     turns = [
         tuple(tokens[turn == i])
-        for episodes in (agent.rollouts(variables, request) for request in requests)
+        for episodes in (context.rollouts(variables, request) for request in requests)
         for tokens, turn in zip(episodes.tokens, episodes.turn, strict=True)
         for i in range(2)
         if (turn == i).sum() == 4
@@ -135,47 +124,49 @@ def test_seeds_steps_tasks_members_and_repeats_all_draw_differently(real):
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_results_do_not_depend_on_the_batch_size_or_the_order(real, llama_folder, temperature):
-    agent, variables = real
-    small, _ = agent_and_weights(
+    context, variables = real
+    small, _ = context_and_weights(
         toy_config("Ascii", f"policy={llama_folder}", "rollout.parallel=3")
     )
     request = dataclasses.replace(REQUEST, temperature=temperature)
     backwards = small.rollouts(variables, dataclasses.replace(request, tasks=request.tasks[::-1]))
     order = np.arange(32).reshape(4, 8)[::-1].ravel()
     np.testing.assert_array_equal(
-        backwards.tokens[order], agent.rollouts(variables, request).tokens
+        backwards.tokens[order], context.rollouts(variables, request).tokens
     )
 
 
 def test_a_group_computes_what_it_shares_once_and_no_token_twice(real):
-    agent, variables = real
-    before = agent.rollouts.engine.computed_tokens
-    episodes = agent.rollouts(variables, Request("train", np.array([0]), 8, 0.0, (0,)))
+    context, variables = real
+    before = context.rollouts.engine.cache.computed_tokens
+    episodes = context.rollouts(variables, RolloutRequest("train", np.array([0]), 8, 0.0, (0,)))
     last_sampled = np.flatnonzero(episodes.turn[0] >= 0)[-1]
-    assert agent.rollouts.engine.computed_tokens - before == last_sampled
+    assert context.rollouts.engine.cache.computed_tokens - before == last_sampled
 
 
 def test_fifty_turns_read_each_token_once():
     overrides = "env.turns=50", "rollout.max_turns=50", "rollout.max_tokens=600", "eval.tasks=1"
-    agent, variables = agent_and_weights(toy_config("Ascii", *overrides))
-    episodes = agent.rollouts(variables, Request("train", np.array([0]), 1, 1.0, (0,)))
+    context, variables = context_and_weights(toy_config("Ascii", *overrides))
+    episodes = context.rollouts(variables, RolloutRequest("train", np.array([0]), 1, 1.0, (0,)))
     assert episodes.num_turns == [50]
-    assert agent.rollouts.engine.computed_tokens == np.flatnonzero(episodes.turn[0] >= 0)[-1]
+    assert (
+        context.rollouts.engine.cache.computed_tokens == np.flatnonzero(episodes.turn[0] >= 0)[-1]
+    )
 
 
 def test_256_episodes_wait_for_their_tools_together():
-    agent, variables = agent_and_weights(toy_config("Gathering", "env.turns=1", "rl.tasks=32"))
-    with contextlib.closing(agent.rollouts) as rollouts:
-        episodes = rollouts(variables, Request("train", np.arange(32) % 16, 8, 0.0, (0,)))
+    context, variables = context_and_weights(toy_config("Gathering", "env.turns=1", "rl.tasks=32"))
+    with contextlib.closing(context.rollouts) as rollouts:
+        episodes = rollouts(variables, RolloutRequest("train", np.arange(32) % 16, 8, 0.0, (0,)))
     assert (episodes.end == End.FINISHED).all()
 
 
 @pytest.mark.parametrize("threads", [True, False])
 def test_an_environment_stays_on_the_thread_that_made_it(threads):
-    agent, variables = agent_and_weights(toy_config("Database", f"rollout.threads={threads}"))
-    with contextlib.closing(agent.rollouts) as rollouts:
+    context, variables = context_and_weights(toy_config("Database", f"rollout.threads={threads}"))
+    with contextlib.closing(context.rollouts) as rollouts:
         assert all(rollouts(variables, REQUEST).valid.all() for _ in range(2))
-        assert (rollouts.seat(0).env.env.thread is not threading.current_thread()) == threads
+        assert (rollouts.worker(0).env.env.thread is not threading.current_thread()) == threads
 
 
 def test_refilled_rows_late_speakers_slow_tools_and_devices_change_nothing(llama_folder):
@@ -183,14 +174,14 @@ def test_refilled_rows_late_speakers_slow_tools_and_devices_change_nothing(llama
         config = toy_config(
             "Uneven", f"policy={llama_folder}", "rollout.max_tokens=128", *overrides
         )
-        agent, variables = agent_and_weights(config)
-        agent.dialogue.chat.stop_ids = frozenset(range(130))  # so that turns end unevenly too
-        engine, used = agent.rollouts.engine, set()
-        append = engine.append
-        engine.append = lambda rows, new: (used.update(rows), append(rows, new))
-        runs = [agent.rollouts(variables, REQUEST) for _ in range(2)]
+        context, variables = context_and_weights(config)
+        context.tokenized.chat.stop_ids = frozenset(range(130))  # so that turns end unevenly too
+        engine, used = context.rollouts.engine, set()
+        forward = engine.runner.forward
+        engine.runner.forward = lambda new: (used.update(new), forward(new))
+        runs = [context.rollouts(variables, REQUEST) for _ in range(2)]
         jax.tree.map(np.testing.assert_array_equal, *runs)  # bit for bit, whenever tools return
-        return runs[0], {row // engine.rows_per_device for row in used}
+        return runs[0], set(engine.cache.device[list(used)])
 
     alone, _ = play("rollout.parallel=1")
     assert len(set(alone.num_turns)) > 2
@@ -202,10 +193,10 @@ def test_refilled_rows_late_speakers_slow_tools_and_devices_change_nothing(llama
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_sampler_and_the_trainer_agree_with_adapters(llama_folder, precision):
     overrides = f"policy={llama_folder}", "policy.lora_rank=2", f"precision={precision}"
-    agent, _ = agent_and_weights(toy_config("Ascii", *overrides))
-    weights = random_variables(agent.model.arch)
-    e = agent.rollouts(weights, REQUEST)
-    trainer = agent.learner.score(weights, trained_rows(e.prefix, e.tokens, e.turn))
+    context, _ = context_and_weights(toy_config("Ascii", *overrides))
+    weights = random_variables(context.model.arch)
+    e = context.rollouts(weights, REQUEST)
+    trainer = context.learner.score(weights, trained_rows(e.prefix, e.tokens, e.turn))
     np.testing.assert_allclose(trainer, e.logp, atol=1e-4 if precision == "float32" else 0.05)
 
 
@@ -218,6 +209,6 @@ def test_the_sampler_and_the_trainer_agree_with_adapters(llama_folder, precision
     ],
 )
 def test_a_broken_environment_is_explained(real, llama_folder, factory, message):
-    agent, variables = agent_and_weights(toy_config(factory, f"policy={llama_folder}"))
+    context, variables = context_and_weights(toy_config(factory, f"policy={llama_folder}"))
     with pytest.raises(UserError, match=message):
-        agent.rollouts(variables, REQUEST)
+        context.rollouts(variables, REQUEST)

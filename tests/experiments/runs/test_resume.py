@@ -9,9 +9,9 @@ from support.models import write_model
 from support.runs import QUICK, TOYS, TURNAX, contents, quick_config, reproducible, toy_config
 from turnax.experiments import UserError, evaluate, export, train
 from turnax.experiments.config.stored import FORMAT_VERSION
-from turnax.experiments.plugins import load_plugin
+from turnax.experiments.core.plugins import load_plugin
 from turnax.experiments.runs.checkpoints import Checkpoints
-from turnax.experiments.runs.folder import claim
+from turnax.experiments.runs.folder import lock_run
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_a_different_run_is_never_overwritten(copy, change):
 
 
 def test_a_live_run_is_never_overwritten(copy):
-    with claim(copy, quick_config()), pytest.raises(UserError, match="in use by a live run"):
+    with lock_run(copy, quick_config()), pytest.raises(UserError, match="in use by a live run"):
         train(quick_config(), copy)
 
 

@@ -11,7 +11,7 @@ from support.models import PLAIN_TEMPLATE, REASONING_TEMPLATE, write_model
 from support.serving import WEATHER, open_episode, post, recorded, scripted, trained_text, user
 from turnax.experiments.models.model import read_model
 from turnax.experiments.serving import replies
-from turnax.experiments.serving.exchange import Query, Reply
+from turnax.experiments.serving.protocol import ChatReply, ChatRequest
 
 CALLS = (
     "Let me look.\n"
@@ -209,21 +209,21 @@ def test_no_value_in_any_place_of_a_request_gets_a_5xx(served):
     ],
 )
 def test_which_text_is_a_call(text, content, names):
-    message, _ = replies.as_message(text, Query("", [], OFFERED))
+    message, _ = replies.as_message(text, ChatRequest("", [], OFFERED))
     assert message["content"] == (text if content is None else content)
     assert [call["function"]["name"] for call in message.get("tool_calls", ())] == names
-    assert replies.as_message(text, Query("", [], [WEATHER]))[0]["content"] == text
+    assert replies.as_message(text, ChatRequest("", [], [WEATHER]))[0]["content"] == text
 
 
 @pytest.mark.parametrize("tools", [OFFERED, []], ids=["tools", "none"])
 def test_what_has_been_streamed_is_always_the_start_of_the_reply(tools):
     pieces = ["a", " ", "\n", "EN", "D", "E", "<tool_call>", "</tool_call>", '{"name":"a"}', "{"]
     pieces += ["<think>", "</think>"]
-    rng, query = random.Random(0), Query("", [], tools, stop=["END", "a\n "])
+    rng, query = random.Random(0), ChatRequest("", [], tools, stop=["END", "a\n "])
     for _ in range(2000):
         text = rng.choice(["", "<think>"]) + "".join(rng.choices(pieces, k=8))
         message, _ = replies.as_message(replies.cut_at_stop(text, query.stop)[0], query)
-        reply = Reply(message, 0, 0, False, None)
+        reply = ChatReply(message, 0, 0, False, None)
         for reasoning, content in (replies.settled(text[:i], query) for i in range(len(text))):
             assert reply.reasoning.startswith(reasoning), text
             assert reply.content.startswith(content), text

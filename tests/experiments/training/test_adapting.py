@@ -3,17 +3,16 @@
 import numpy as np
 import pytest
 
-from support.runs import agent_and_weights, toy_config
+from support.runs import context_and_weights, toy_config, update_on
 from turnax.algos.objectives import Likelihood
 from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments import UserError, train
-from turnax.experiments.rollout.request import Request
-from turnax.experiments.training.learner import trained_rows
-from turnax.experiments.training.replay import Replay
-from turnax.experiments.training.rl import RL
-from turnax.experiments.training.stage import copy_weights, fresh_optimizer_state
+from turnax.experiments.inference.scoring import trained_rows
+from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.training.rl.replay import Replay
+from turnax.experiments.training.stage import fresh_optimizer_state
 
-REQUEST = Request("train", np.arange(4), 8, 1.0, (0,))
+REQUEST = RolloutRequest("train", np.arange(4), 8, 1.0, (0,))
 
 
 @pytest.mark.parametrize(("anchor", "fresh"), [("stage", [1]), ("phase", [1, 3, 5])])
@@ -25,9 +24,9 @@ def test_the_anchor_is_the_policy_as_its_phase_began(tmp_path, anchor, fresh):
 
 def replaying(*overrides):
     config = toy_config("Ascii", "replay.episodes=8", "replay.capacity=6", *overrides)
-    agent, variables = agent_and_weights(config)
-    replay, episodes = Replay(agent), agent.rollouts(variables, REQUEST)
-    return agent, variables, replay, episodes, replay.add(replay.empty(), episodes)
+    context, variables = context_and_weights(config)
+    replay, episodes = Replay(context), context.rollouts(variables, REQUEST)
+    return context, variables, replay, episodes, replay.add(replay.empty(), episodes)
 
 
 def test_only_successes_are_kept_and_only_turns_in_the_range_are_replayed():
@@ -60,17 +59,12 @@ def test_only_successes_are_kept_and_only_turns_in_the_range_are_replayed():
 
 
 def test_a_replayed_turn_has_the_gradient_of_its_likelihood():
-    agent, variables, replay, episodes, buffer = replaying("replay.max_perplexity=1e9")
+    context, variables, replay, episodes, buffer = replaying("replay.max_perplexity=1e9")
     (past, advantages), _ = replay.draw(buffer, variables, episodes.prefix, (0,))
-
-    def state():
-        return TrainState(copy_weights(variables), {}, fresh_optimizer_state(variables))
-
-    stage = RL(agent)
-    stage.begin(None)
-    _, replayed = stage.learn(state(), past, advantages, Optimizer(1e-3), 1)
+    replayed = update_on(context, variables, past, advantages)
+    state = TrainState(variables, {}, fresh_optimizer_state(variables))
     rows = trained_rows(past.prefix, past.tokens, past.turn)
-    _, imitated = agent.learner.update(state(), rows, Likelihood(), Optimizer(1e-3))
+    _, imitated = context.learner.update(state, rows, Likelihood(), Optimizer(1e-3))
     assert replayed["train/grad_norm"] == pytest.approx(imitated["grad_norm"], rel=1e-4)
     assert imitated["grad_norm"] > 0.1
 

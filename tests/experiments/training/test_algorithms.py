@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from support.runs import TOYS, agent_and_weights, quick_config, toy_config
+from support.runs import TOYS, context_and_weights, quick_config, toy_config
+from turnax.algos.algorithms import ALGORITHMS
 from turnax.experiments import UserError, load_config, train
 from turnax.experiments.config.advice import pointless_choices
-from turnax.experiments.config.algorithms import ALGORITHMS
-from turnax.experiments.rollout.request import Request
+from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.training.algorithm import OnlineAlgorithm
 from turnax.experiments.training.learner import Learner
 
@@ -74,9 +74,11 @@ def test_a_choice_that_cannot_do_anything_is_warned_of(tmp_path, caplog, overrid
 
 def test_turn_advantages_land_on_the_tokens_of_their_turn():
     config = toy_config("Ascii", "algo=turn_grpo", "algo.gamma=0", "algo.normalize_std=false")
-    agent, variables = agent_and_weights(config)
-    episodes = agent.rollouts(variables, Request("train", np.arange(1), 8, 1.0, (0,)))
-    advantages = OnlineAlgorithm(config.algo, config.rl, agent.dialogue.limits).advantages(episodes)
+    context, variables = context_and_weights(config)
+    episodes = context.rollouts(variables, RolloutRequest("train", np.arange(1), 8, 1.0, (0,)))
+    advantages = OnlineAlgorithm(config.algo, config.rl, context.tokenized.limits).advantages(
+        episodes
+    )
     rows, places = np.nonzero(episodes.turn >= 0)
     expected = (episodes.rewards - episodes.rewards.mean(0))[rows, episodes.turn[rows, places]]
     assert len(set(expected)) > 2

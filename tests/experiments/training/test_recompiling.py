@@ -13,16 +13,16 @@ from turnax.experiments import train
     "make", [quick_config, lambda *more: toy_config("Ascii", "eval.every=3", *more)]
 )
 def test_nothing_compiles_after_the_first_step(tmp_path, monkeypatch, caplog, make):
-    import turnax.experiments.training.rl as rl
+    import turnax.experiments.training.rl.step as rl
 
-    step, compiled = rl.RL.step, {}
+    step, compiled = rl.RLStage.step, {}
 
-    def watched(self, state, memory, number):
+    def watched(self, state, number):
         compiled[number - 1] = caplog.text.count("Compiling ")
         caplog.clear()
-        return step(self, state, memory, number)
+        return step(self, state, number)
 
-    monkeypatch.setattr(rl.RL, "step", watched)
+    monkeypatch.setattr(rl.RLStage, "step", watched)
     jax.clear_caches()
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         train(make("steps=6"), tmp_path, progress=False)

@@ -3,18 +3,15 @@ import shutil
 import numpy as np
 import pytest
 
-from support.runs import TOYS, agent_and_weights, toy_config
+from support.runs import TOYS, context_and_weights, toy_config, update_on
 from turnax.algos.curriculum import CurriculumState
 from turnax.algos.trajectory import Trajectory
-from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments import evaluate, load_config, read_metrics, train
 from turnax.experiments.config.schema import CurriculumConfig
-from turnax.experiments.rollout.request import Request
+from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.training.algorithm import OnlineAlgorithm
 from turnax.experiments.training.learner import Learner
-from turnax.experiments.training.rl import RL
-from turnax.experiments.training.stage import copy_weights, fresh_optimizer_state
-from turnax.experiments.training.task_choice import choose_tasks
+from turnax.experiments.training.rl.curriculum import choose_tasks
 
 
 def test_rl_learns_a_users_environment(tmp_path):
@@ -61,11 +58,11 @@ def test_a_graders_crash_is_counted_and_left_out(tmp_path, caplog, nan):
 
 def test_advantages_do_not_depend_on_observation_length():
     config = toy_config("Ascii")
-    agent, variables = agent_and_weights(config)
-    episodes = agent.rollouts(variables, Request("train", np.arange(4), 8, 1.0, (0,)))
+    context, variables = context_and_weights(config)
+    episodes = context.rollouts(variables, RolloutRequest("train", np.arange(4), 8, 1.0, (0,)))
     longer = episodes._replace(turn=np.pad(episodes.turn, [(0, 0), (9, 30)], constant_values=-1))
     a, b = (
-        OnlineAlgorithm(config.algo, config.rl, agent.dialogue.limits).advantages(e)[e.turn >= 0]
+        OnlineAlgorithm(config.algo, config.rl, context.tokenized.limits).advantages(e)[e.turn >= 0]
         for e in (episodes, longer)
     )
     assert a.any()
@@ -79,7 +76,9 @@ def test_the_same_rewards_in_another_order_give_the_same_return():
 
 
 def test_a_non_finite_gradient_is_skipped_and_reported(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(OnlineAlgorithm, "advantages", lambda _, e: np.full_like(e.logp, np.inf))
+    monkeypatch.setattr(
+        OnlineAlgorithm, "advantages", lambda _, e, seed: np.full_like(e.logp, np.inf)
+    )
     rows = train(toy_config("Ascii"), tmp_path, progress=False)
     assert [(row["train/skipped_updates"], row["train/grad_norm"]) for row in rows[1:]] == [
         (1, None)
@@ -124,11 +123,11 @@ def test_a_hosted_reward_follows_the_step_and_its_metrics_stay_out_of_evaluation
 
 def test_a_compiled_reward_follows_the_step():
     env = {"name": "sop", "reward": "scheduled", "dense_until": 1, "binary_from": 3}
-    agent, variables = agent_and_weights(
+    context, variables = context_and_weights(
         load_config({"env": env, "policy": "tiny", "algo": "grpo"})
     )
-    requests = [Request("train", np.arange(1), 1, 1.0, (0,), step) for step in (1, 2, 3)]
-    shares = [agent.rollouts(variables, r).metrics["reward/binary_share"] for r in requests]
+    requests = [RolloutRequest("train", np.arange(1), 1, 1.0, (0,), step) for step in (1, 2, 3)]
+    shares = [context.rollouts(variables, r).metrics["reward/binary_share"] for r in requests]
     assert np.ravel(shares).tolist() == [0, 0.5, 1]
 
 
@@ -142,14 +141,12 @@ def test_in_bfloat16_rounding_alone_clips_nothing(tmp_path, llama_folder, miniba
 
 
 def test_the_samplers_log_probs_are_measured_and_never_trained_on():
-    agent, variables = agent_and_weights(toy_config("Ascii", "rl.epochs=2"))
-    episodes = agent.rollouts(variables, Request("train", np.arange(4), 8, 1.0, (0,)))
-    stage, results = RL(agent), []
-    stage.begin(None)
+    context, variables = context_and_weights(toy_config("Ascii", "rl.epochs=2"))
+    episodes = context.rollouts(variables, RolloutRequest("train", np.arange(4), 8, 1.0, (0,)))
+    results = []
     for shift in (0, 0.5):
-        state = TrainState(copy_weights(variables), {}, fresh_optimizer_state(variables))
         shifted = episodes._replace(logp=episodes.logp - np.float32(shift))
-        results += stage.learn(state, shifted, np.ones_like(episodes.logp), Optimizer(1e-3), 1)[1:]
+        results.append(update_on(context, variables, shifted, np.ones_like(episodes.logp)))
     assert results[0]["train/grad_norm"] == results[1]["train/grad_norm"]
     assert results[1]["analysis/logp_gap/mean"] == pytest.approx(0.5, abs=1e-4)
 

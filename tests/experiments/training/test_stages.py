@@ -2,11 +2,11 @@ import pytest
 
 from support.data import ETO, OPENAI, say, write_rows
 from support.models import write_model
-from support.runs import agent_and_weights, quick_config, reproducible
+from support.runs import context_and_weights, quick_config, reproducible
 from turnax.experiments import UserError, load_config, train
 from turnax.experiments.runs.checkpoints import Checkpoints
 from turnax.experiments.training.learner import Learner
-from turnax.experiments.training.sft import SFT
+from turnax.experiments.training.sft import SFTStage
 
 CHAIN = (
     "preference.algo=dmpo",
@@ -97,9 +97,9 @@ def test_a_checkpoint_teaches_a_model_with_another_tokenizer(quick_run, tmp_path
         "sft.demonstrator=null",
         "sft.min_reward=1.5",
     )
-    agent, _ = agent_and_weights(quick_config(*overrides))
-    examples = SFT(agent)._data._examples
+    context, _ = context_and_weights(quick_config(*overrides))
+    examples = SFTStage(context)._data._examples
     assert 0 < len(examples) < 64
     for tokens, turn in examples:
-        last = agent.model.chat.decode(tokens[turn == turn.max()].tolist())
+        last = context.model.chat.decode(tokens[turn == turn.max()].tolist())
         assert last == '{"name": "move", "arguments": {"to": "cover"}}'

@@ -1,0 +1,1 @@
+"""Errors, files, seeds, devices, hosts, plug-in loading and statistics."""

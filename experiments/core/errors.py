@@ -1,0 +1,40 @@
+"""Mistakes that a user can fix."""
+
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator
+
+from turnax.experiments.core.redaction import redacted
+
+
+class UserError(Exception):
+    """Bad input. The command line prints the message, with no traceback, and exits 2."""
+
+
+# What to catch around a user's code. `sys.exit()` there must not end turnax as if all were well.
+USER_CODE_ERRORS = Exception, SystemExit
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the imports that an extra makes possible."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f"{what} needs {error.name}: pip install 'turnax[{extra}]'") from None
+
+
+def suggestion(given: object, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest choice, or else all of them."""
+    choices = sorted(choices)
+    typed = str(given).lower()
+    swapped = [choice for choice in choices if sorted(choice) == sorted(typed)]
+    if nearest := swapped or difflib.get_close_matches(typed, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def describe(error: BaseException, keys: Iterable[str] = ()) -> str:
+    """An exception from someone else's code, on one line and without these keys."""
+    said = f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
+    return f"{type(error).__name__}: {' '.join(redacted(said, keys).split())[:300]}"

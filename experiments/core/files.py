@@ -1,0 +1,138 @@
+"""Reading users' files, and writing files that are either whole or absent."""
+
+import contextlib
+import errno
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from turnax.experiments.core.errors import UserError
+
+PARTIAL = ".partial"  # the suffix of anything that is still being written
+_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
+
+
+def local_path(path: str | Path) -> Path:
+    """A place to write to. `Path` would take a URL for a folder with a colon in its name."""
+    if url := re.match(r"([A-Za-z][\w+.-]+):/", str(path)):
+        raise UserError(
+            f"cannot write to {url[1]}:// URLs. Name a local path, or mount the bucket as one."
+        )
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+@contextlib.contextmanager
+def naming_disk_errors(place: Path | str, advice: str = "") -> Iterator[None]:
+    """Turns a full or read-only disk into a `UserError`, whichever library met it.
+
+    tensorstore and safetensors do not raise `OSError`, but they quote the system's message.
+    """
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        causes = (cause for cause in map(os.strerror, _DISK_ERRORS) if cause in str(error))
+        if (cause := next(causes, None)) is None:
+            raise
+        raise UserError(f"cannot write to {place}: {cause}. {advice}".strip()) from error
+
+
+@contextlib.contextmanager
+def writing_to(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write to {place}: {error.strerror}") from None
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def finite(value: Any) -> Any:
+    """Plain data with None in place of NaN and infinity, which JSON does not have."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextlib.contextmanager
+def open_text(
+    path: Path, errors: str = "strict", opener: Callable[..., Any] = open
+) -> Iterator[TextIO]:
+    """Opens UTF-8 text, with or without a BOM and with any line ending."""
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
+            yield file
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json(path: Path) -> Any:
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json(path), dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return value
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object that turnax wrote, in a format that this release can read."""
+    value = read_json_object(path)
+    version = value.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise UserError(f"{path} was not written by turnax")
+    if version > newest:
+        raise UserError(
+            f"{path} has format {version}, and this turnax reads up to {newest}. Upgrade turnax."
+        )
+    return value
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a place to write a file or a folder, which becomes `path` if nothing goes wrong."""
+    partial = path.with_name(path.name + PARTIAL)
+    remove(partial)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(finite(value), indent=1) + "\n")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

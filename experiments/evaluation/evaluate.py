@@ -1,0 +1,116 @@
+"""`turnax eval`: the checklist of one policy, others beside it, and the gate's verdict."""
+
+import logging
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from turnax.experiments.core.files import finite, open_text
+from turnax.experiments.core.redaction import HIDDEN, masked
+from turnax.experiments.data.conversations import check_new_file, write_records
+from turnax.experiments.evaluation.checklist.entries import checklist
+from turnax.experiments.evaluation.checklist.evaluator import ChecklistEvaluator
+from turnax.experiments.evaluation.checklist.gate import gated_areas, judge
+from turnax.experiments.evaluation.evaluator import Evaluator
+from turnax.experiments.evaluation.metrics import NotMeasured, success_metrics
+from turnax.experiments.evaluation.target import EvalTarget, PolicyRef
+from turnax.experiments.rollout.failures import failure_shares, fitting_signal
+from turnax.experiments.runs import evaluations
+from turnax.experiments.runs.sources import changed, find_sources
+from turnax.experiments.tasks.sources import evaluated_on
+
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    run: str | Path,
+    overrides: Iterable[str] = (),
+    *,
+    policy: str | None = None,
+    against: Iterable[str] = (),
+    config: str | Path | None = None,
+    record: str | Path | None = None,
+) -> dict[str, Any]:
+    """Evaluates a run, or a config's policy, and keeps the result in the run's `eval` folder.
+
+    docs/evaluation.md describes the result, and how `policy` and `against` name policies.
+    """
+    target = EvalTarget(run, config, overrides)
+    settings, source = target.config, target.task_source
+    areas = {*settings.checklist.areas, *gated_areas(settings), *(["success"] if against else [])}
+    if record:
+        check_new_file(Path(record))
+    if settings.checklist.general_data and "regression" in areas:
+        with open_text(Path(settings.checklist.general_data)):  # now, and not after an hour's play
+            pass
+    own = target.find(policy)
+    others = [target.find(name) for name in ([against] if isinstance(against, str) else against)]
+    known: dict[str, ChecklistEvaluator] = {}
+
+    def evaluator_of(ref: PolicyRef) -> ChecklistEvaluator:
+        def initial() -> Evaluator[Any]:
+            if ref.initial is None:
+                raise NotMeasured("it has no earlier checkpoint to be compared with")
+            return evaluator_of(ref.initial)
+
+        if ref.name not in known:
+            known[ref.name] = ChecklistEvaluator(ref.name, ref.load(), source, settings, initial)
+        return known[ref.name]
+
+    def result_of(ref: PolicyRef, other: Evaluator[Any] | None) -> dict[str, Any]:
+        evaluator = evaluator_of(ref)
+        entries = checklist(evaluator, settings.checklist, areas, other)
+        return {"policy": ref.name, **success_metrics(evaluator.held_out), "checklist": entries}
+
+    for other in others:  # an endpoint that refuses does so before the long part
+        _ = evaluator_of(other).held_out
+    evaluator = evaluator_of(own)
+    result: dict[str, Any] = {"format_version": evaluations.FORMAT_VERSION} | result_of(own, None)
+    sampled = "success" in areas and settings.checklist.samples > 1
+    lost = result["end/env_error"], settings.checklist.max_lost
+    result |= {
+        "split": settings.eval.split,
+        "evaluated_on": evaluated_on(settings, source),
+        "overrides": _shareable(target.changes),
+        "changed_files": _changed_files(target),
+        "advice": fitting_signal(failure_shares(evaluator.sampled())) if sampled else None,
+        "gate": judge(settings.gate, result["checklist"], *lost) if settings.gate else None,
+        "against": [],
+    }
+    if record:
+        split = {"split": settings.eval.split}
+        kept = [(row, e) for e in evaluator.episodes if e.error is None for row in e.rows]
+        rows = (replace(r.conversation, extra={"success": e.success} | split) for r, e in kept)
+        write_records(rows, Path(record))
+    try:
+        for other in others:
+            result["against"].append(result_of(other, evaluator))
+    finally:  # an endpoint that breaks down must not cost what has been measured
+        if target.run:
+            _keep(target.run.path, result)
+    return dict(finite(result))
+
+
+def _changed_files(target: EvalTarget) -> list[str]:
+    """Those of the environment or the harness that are not what the run trained with."""
+    stored = target.run.info().get("sources", {}) if target.run else {}
+    names = changed(stored, sources := find_sources(target.config))
+    return [sources[name].path.name for name in names if name.startswith(("env.", "harness."))]
+
+
+def _shareable(changes: dict[str, Any]) -> dict[str, Any]:
+    """Without secrets. A request's body may hold anything, so only its checksum is kept."""
+    return {
+        key: f"crc {zlib.crc32(repr(x).encode()):08x}" if key.startswith("endpoint.body") else x
+        for key, x in masked(changes).items()
+        if x != HIDDEN  # giving the run's key again does not make it another evaluation
+    }
+
+
+def _keep(run: Path, result: dict[str, Any]) -> None:
+    try:
+        _log.info("the result is in %s", evaluations.write(run, result))
+    except OSError as error:
+        _log.warning("warning: the result is not kept in %s: %s", run, error.strerror)

@@ -1,0 +1,66 @@
+"""What can be evaluated: a local model, an endpoint or, here, one of an environment's scripts."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from turnax.experiments.config.schema import RolloutConfig
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.statistics import Ratio
+from turnax.experiments.data.conversations import Conversation
+from turnax.experiments.evaluation.metrics import NotMeasured
+from turnax.experiments.rollout.external import run_external
+from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.tasks.environments import EnvSpec
+from turnax.experiments.tasks.episode import Action, Episode
+from turnax.experiments.tasks.harness import Harness
+from turnax.experiments.tasks.runner import EnvRunner, demonstrate
+from turnax.experiments.tasks.sources import TaskSource
+from turnax.experiments.tasks.tokenized import Limits, text_limits
+from turnax.experiments.tasks.workers import EnvWorker
+
+# Gives the actions of one episode, each as it is due.
+Agent = Callable[[EnvRunner, np.random.Generator], Iterator[Action]]
+
+
+class Policy:
+    """A script cannot do all of this, and says so."""
+
+    ignores_wording: str | None = None  # why the wording of a prompt means nothing to it
+    parallel = 1  # episodes at once
+
+    def roll_out(
+        self, source: TaskSource, request: RolloutRequest, rollout: RolloutConfig
+    ) -> Sequence[Episode]:
+        """With `agent`, unless a subclass has another way."""
+        if isinstance(source, Harness):
+            raise UserError(
+                "a harness is evaluated with a checkpoint or a model, not with an endpoint"
+            )
+        limits, episodes = text_limits(source, rollout), len(request.tasks) * request.group_size
+        count = min(self.parallel, episodes) if rollout.threads else 1
+        workers = [EnvWorker(source, rollout.step_timeout, rollout.threads) for _ in range(count)]
+        agent = self.agent(source, limits, request.temperature)
+        return run_external(workers, request, lambda env: EnvRunner(env, limits.max_turns), agent)
+
+    def agent(self, env: EnvSpec, limits: Limits, temperature: float) -> Agent:
+        raise NotImplementedError
+
+    def respond(self, conversations: Sequence[Conversation]) -> list[list[str | None]]:
+        """Its greedy message in place of each trained turn. None where it could give none."""
+        raise UserError("a demonstrator reads the environment's state, so it cannot shadow a file")
+
+    def loss(self, path: str | None) -> Ratio:
+        """Nats and tokens of the assistant's turns, in a file or in turnax's own conversations."""
+        raise NotMeasured("it gives no log-probs")
+
+
+class DemonstratorPolicy(Policy):
+    ignores_wording = "a demonstrator does not read"
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def agent(self, env: EnvSpec, limits: Limits, temperature: float) -> Agent:
+        return functools.partial(demonstrate, self._name)

@@ -1,0 +1,1 @@
+"""Tokens in, tokens out: the KV cache, batching, sampling and scoring."""

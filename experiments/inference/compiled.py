@@ -1,0 +1,98 @@
+"""Prefill and decode in pure JAX, for a compiled rollout to run inside its own loop.
+
+They take the engine's two steps, `decoding.extend` and `decoding.next_token`. Shapes are fixed, so
+each row has cache slots of its own, and rows that have stopped are masked.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from turnax.algos.policy import decoding
+from turnax.algos.policy.architecture import Architecture
+from turnax.experiments.tasks.jax_env import PAD
+
+_PREFILL_BLOCK = 8  # tokens in one pass
+
+
+class Contexts(NamedTuple):
+    """The tokens so far, `[rows, T]`, and the model's state after the first `cached` of them."""
+
+    tokens: jax.Array
+    logp: jax.Array
+    turn: jax.Array
+    length: jax.Array
+    cached: jax.Array
+    hidden: jax.Array
+    cache: decoding.Cache
+
+    def append(self, tokens: jax.Array, logp: Any = 0.0, turn: Any = -1) -> "Contexts":
+        """Adds each row's tokens other than `PAD`."""
+        real = tokens != PAD
+        index = jnp.where(real, self.length[:, None] + real.cumsum(-1) - 1, self.tokens.shape[1])
+        where = jnp.arange(len(tokens))[:, None], index
+        return self._replace(
+            tokens=self.tokens.at[where].set(tokens),
+            logp=self.logp.at[where].set(logp),
+            turn=self.turn.at[where].set(turn),
+            length=self.length + real.sum(-1),
+        )
+
+    def observe(self, tokens: jax.Array) -> tuple["Contexts", jax.Array]:
+        """Adds the tokens where they leave room for an answer, and says where they did."""
+        fits = self.length + (tokens != PAD).sum(-1) < self.tokens.shape[1]
+        return self.append(jnp.where(fits[:, None], tokens, PAD)), fits
+
+
+def empty_contexts(arch: Architecture, rows: int, width: int) -> Contexts:
+    zeros, hidden = jnp.zeros((rows, width), jnp.int32), jnp.zeros((rows, arch.width), jnp.float32)
+    cache, none = decoding.empty_cache(arch, rows * width), zeros[:, 0]
+    return Contexts(zeros, zeros.astype(jnp.float32), zeros - 1, none, none, hidden, cache)
+
+
+class CompiledDecoder(NamedTuple):
+    arch: Architecture
+    weights: decoding.Weights
+    temperature: jax.Array
+    stop_ids: np.ndarray
+
+    def generate(
+        self, contexts: Contexts, live: jax.Array, noise: jax.Array, turn: jax.Array
+    ) -> tuple[Contexts, jax.Array]:
+        """Samples a turn in each live row, and also gives its tokens, in the shape of `noise`."""
+        table = self.weights.unembedding
+        next_token = functools.partial(decoding.next_token, self.arch, table, self.temperature)
+
+        def decode(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            i, contexts, running, sampled = carry
+            contexts = self._forward(contexts, running, 1)
+            token, logp = next_token(contexts.hidden, noise[:, i])
+            token = jnp.where(running, token, PAD)
+            contexts = contexts.append(token[:, None], logp[:, None], turn)
+            has_room = (contexts.length < contexts.tokens.shape[1]) & (i + 1 < noise.shape[1])
+            running &= has_room & ~jnp.isin(token, self.stop_ids)
+            return i + 1, contexts, running, sampled.at[:, i].set(token)
+
+        start = 0, self._forward(contexts, live, _PREFILL_BLOCK), live, jnp.full(noise.shape, PAD)
+        _, contexts, _, sampled = jax.lax.while_loop(lambda c: c[2].any(), decode, start)
+        return contexts, sampled
+
+    def _forward(self, contexts: Contexts, rows: jax.Array, block: int) -> Contexts:
+        """Runs the model over the tokens of `rows` that are not in the cache, `block` at a time."""
+        slots = jnp.arange(contexts.tokens.size).reshape(contexts.tokens.shape)
+        extend = functools.partial(decoding.extend, decoding.forward_fns(self.arch), self.weights)
+
+        def pending(x: Contexts) -> jax.Array:
+            return jnp.where(rows, jnp.minimum(x.length - x.cached, block), 0)
+
+        def one_pass(x: Contexts) -> Contexts:
+            count, index = pending(x), x.cached[:, None] + jnp.arange(block)
+            tokens = jnp.take_along_axis(x.tokens, index, 1, mode="clip")
+            hidden, cache = extend(x.cache, decoding.Blocks(slots, x.cached, tokens, count))
+            hidden = jnp.where(count[:, None] > 0, hidden, x.hidden)
+            return x._replace(cached=x.cached + count, hidden=hidden, cache=cache)
+
+        return jax.lax.while_loop(lambda x: pending(x).any(), one_pass, contexts)

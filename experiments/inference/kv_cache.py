@@ -1,0 +1,89 @@
+"""Which slot of the KV cache holds each token of each context. The arrays are the runner's.
+
+Contexts on one device that have equal tokens share their slots, so a group's prompt is computed
+once, and so is every turn on which its members agree.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from turnax.algos.policy.architecture import Architecture
+from turnax.experiments.core.devices import Devices
+
+_CPU_CACHE_BYTES = 1.6e9
+
+
+class Block(NamedTuple):
+    """A run of one row's tokens that has its slots, and is yet to be computed."""
+
+    row: int
+    start: int
+    tokens: tuple[int, ...]
+
+
+class KVCacheManager:
+    """Each row is a context, after the shared prefix. Row r is on device `device[r]`."""
+
+    def __init__(self, rows: int, max_tokens: int, devices: int) -> None:
+        self.devices, self.rows_per_device = devices, -(-rows // devices)
+        self.capacity = self.rows_per_device * max_tokens  # slots on each device
+        self.device = np.repeat(np.arange(devices), self.rows_per_device)
+        self.slots, self.tokens = np.zeros((2, len(self.device), max_tokens), np.int32)
+        self.length = np.zeros(len(self.device), np.int32)
+        self.computed_tokens = 0
+
+    def clear(self, rows: Sequence[int]) -> None:
+        self.branch(rows, rows, [0] * len(rows))
+
+    def branch(self, rows: Sequence[int], sources: Sequence[int], lengths: Sequence[int]) -> None:
+        """Makes each row the start of a source on its device, and frees the slots that none reads.
+
+        A row must get a token before it is sampled from.
+        """
+        self.slots[rows], self.tokens[rows] = self.slots[sources], self.tokens[sources]
+        self.length[rows] = lengths
+        row, position = np.nonzero(np.arange(self.slots.shape[1]) < self.length[:, None])
+        free = np.ones((self.devices, self.capacity), bool)
+        free[self.device[row], self.slots[row, position]] = False
+        self._free = [np.flatnonzero(slots) for slots in free]
+
+    def matches(self, context: np.ndarray) -> np.ndarray:
+        """How far each row agrees with a context, whose last token is always computed again."""
+        same = self.tokens[:, : len(context)] == context
+        same[:, -1] = False
+        return np.asarray(np.minimum(same.argmin(-1), self.length))
+
+    def allocate(
+        self, new: Mapping[int, Sequence[int]], width: int
+    ) -> tuple[list[list[Block]], list[int]]:
+        """Adds tokens to rows. Gives each device's new blocks, and which is each row's last."""
+        blocks: list[list[Block]] = [[] for _ in range(self.devices)]
+        known: list[dict[object, int]] = [{} for _ in range(self.devices)]
+        last = []
+        for row, tokens in new.items():
+            slots, device = self.slots[row], row // self.rows_per_device
+            for offset in range(0, len(tokens), width):
+                start, part = int(self.length[row]), tuple(tokens[offset : offset + width])
+                span, free = slice(start, start + len(part)), self._free[device]
+                key = slots[start - 1] if start else -1, part
+                index = known[device].setdefault(key, len(blocks[device]))
+                if index == len(blocks[device]):
+                    blocks[device].append(Block(row, start, part))
+                    slots[span], self._free[device] = free[: len(part)], free[len(part) :]
+                    self.computed_tokens += len(part)
+                else:
+                    slots[span] = self.slots[blocks[device][index].row, span]
+                self.tokens[row, span], self.length[row] = part, span.stop
+            last.append(index)
+        return blocks, last
+
+
+def rows_that_fit(arch: Architecture, tokens: int, devices: Devices) -> int:
+    """How many contexts of that length to keep in the KV cache at once."""
+    itemsize = np.dtype(arch.compute.dtype).itemsize
+    token_bytes = 2 * arch.layers * arch.kv_heads * arch.head_dim * itemsize
+    memory = (devices[0].memory_stats() or {}).get("bytes_limit")
+    budget = memory / 4 * len(devices) if memory else _CPU_CACHE_BYTES
+    return min(max(int(budget / (token_bytes * tokens)), 8), 256 * len(devices))

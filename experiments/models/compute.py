@@ -1,0 +1,92 @@
+"""Picks the precision and the attention kernel that suit a model on a kind of device."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from turnax.algos.policy.architecture import Architecture, ComputeConfig, FusedAttention, Precision
+from turnax.algos.policy.attention import KV
+from turnax.algos.policy.fused_attention import attend_fused
+from turnax.algos.policy.transformer import causal
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.devices import Devices, cpu_flags
+from turnax.experiments.core.errors import describe
+from turnax.experiments.models.model import Model
+
+_log = logging.getLogger(__name__)
+_KERNELS: dict[str, FusedAttention] = {"gpu": "cudnn", "tpu": "splash"}
+
+
+def preferred_compute(
+    arch: Architecture, precision: Precision | Literal["auto"], platform: str
+) -> ComputeConfig:
+    on_cpu = platform == "cpu"
+    if precision == "auto":
+        pays = not on_cpu or (not arch.is_small and {"avx512_bf16", "amx_bf16"} & cpu_flags())
+        precision = "bfloat16" if pays else "float32"
+    kernel = _KERNELS.get(platform) if precision == "bfloat16" else None
+    return ComputeConfig(precision, ComputeConfig.tile if on_cpu else 1024, kernel)
+
+
+def choose_compute(
+    arch: Architecture, precision: Precision | Literal["auto"], device: Any
+) -> ComputeConfig:
+    """What is preferred there, less a kernel that fails a trial on the device."""
+    compute = preferred_compute(arch, precision, device.platform)
+    if compute.fused_attention and (problem := _try_kernel(arch, compute, device)):
+        _log.warning("warning: %s attention is not used: %s", compute.fused_attention, problem)
+        return dataclasses.replace(compute, fused_attention=None)
+    return compute
+
+
+def attention_error(
+    kernel: Callable[..., jax.Array], arch: Architecture, compute: ComputeConfig, device: Any
+) -> float:
+    """How far a kernel's result and gradients are from plain attention's, in relative norm."""
+    tokens, rng = 160, np.random.default_rng(0)
+    queries = rng.standard_normal((1, tokens, arch.heads, arch.head_dim), np.float32)
+    pools = rng.standard_normal((2, 2, arch.kv_heads, tokens, arch.head_dim), np.float32)
+    inputs = jax.device_put((queries, KV(*pools[0]), KV(*pools[1])), device)
+
+    def tried(queries: jax.Array, pool: KV, prefix: KV) -> jax.Array:
+        return kernel(queries, pool, causal(queries[0, :, 0, 0]).view, prefix, compute)
+
+    def plain(queries: jax.Array, pool: KV, prefix: KV) -> jax.Array:
+        keys, values = (
+            jnp.repeat(jnp.hstack(pair), arch.heads // arch.kv_heads, axis=0)
+            for pair in zip(prefix, pool, strict=True)
+        )
+        scores = jnp.einsum("qhd,hkd->hqk", queries[0], keys, precision="highest")
+        visible = np.tri(tokens, 2 * tokens, tokens, dtype=bool)
+        weights = jax.nn.softmax(scores * arch.head_dim**-0.5, where=visible)
+        return jnp.einsum("hqk,hkd->qhd", weights, values, precision="highest")[None]
+
+    def run(attention: Callable[..., jax.Array]) -> list[np.ndarray]:
+        def both_ways(*inputs: Any) -> Any:
+            out, backward = jax.vjp(attention, *inputs)
+            return out, backward(inputs[0])
+
+        return list(jax.tree.leaves(jax.device_get(jax.jit(both_ways)(*inputs))))
+
+    pairs = zip(run(tried), run(plain), strict=True)
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+
+
+def _try_kernel(arch: Architecture, compute: ComputeConfig, device: Any) -> str | None:
+    """Kernels refuse some head sizes, devices and drivers, and only say so when they run."""
+    try:
+        agrees = attention_error(attend_fused, arch, compute, device) < 0.05
+    except Exception as error:  # each layer between here and the driver has its own kinds
+        return describe(error)
+    return None if agrees else "its results differ from plain attention's"
+
+
+def on_devices(model: Model, config: Config, devices: Devices) -> Model:
+    """The model with the arithmetic that the config asks for on these devices."""
+    compute = choose_compute(model.arch, config.precision, devices[0])
+    return dataclasses.replace(model, arch=dataclasses.replace(model.arch, compute=compute))

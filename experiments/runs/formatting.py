@@ -1,0 +1,40 @@
+"""Figures as text for a person, in the terminal and in the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_MANY_TRUNCATED = 0.25  # of the turns
+
+
+def format_entry(entry: Mapping[str, Any], unit: str | None = None) -> str:
+    """An entry of the checklist. With a unit, it is a `lead`."""
+    if entry["value"] is None:
+        return "not measured"
+    sign = "+" if unit or entry["is_change"] else ""
+    if (unit or entry["unit"]) == "share":
+        scale, form, suffix = 100, f"{sign}.1f", " pts" if sign else "%"
+    else:
+        scale, form, suffix = 1, sign + (",.0f" if abs(entry["value"]) >= 100 else ".3g"), ""
+    value, low, high = (
+        None if entry[key] is None else format(scale * entry[key] + 0.0, form)
+        for key in ("value", "low", "high")
+    )
+    return f"{value}{suffix}" + (f" [{low}, {high}]" if low else "") + lost_note(entry)
+
+
+def lost_note(figures: Mapping[str, Any], start: str = "") -> str:
+    """What must stand beside a figure that leaves episodes out. Format 1 kept only their share."""
+    if lost := figures.get(f"{start}lost_episodes"):
+        return f" ({lost:,} of {figures[f'{start}episodes']:,} episodes lost)"
+    share = figures.get(f"{start}end/env_error")
+    return f" ({share:.1%} of the episodes lost)" if share else ""
+
+
+def truncation_note(share: float | None) -> str | None:
+    """What to say if many turns were cut short."""
+    if share is None or share < _MANY_TRUNCATED:
+        return None
+    return (
+        f"{share:.0%} of the turns were cut short by a token limit, and played as far as they "
+        "got. If the agent needs more room, raise rollout.turn_tokens."
+    )

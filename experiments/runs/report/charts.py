@@ -1,0 +1,102 @@
+"""The report's charts, as SVG."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from turnax.experiments.runs.alarms import Alarm
+from turnax.experiments.runs.metrics_log import Row, series
+from turnax.experiments.runs.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, as_shares
+
+
+class Chart(NamedTuple):
+    title: str
+    svg: bytes
+
+
+def charts(rows: Sequence[Row], alarms: Sequence[Alarm], success_title: str) -> Iterator[Chart]:
+    """Those that one stage's rows can fill."""
+    plots: list[tuple[str, Callable[[Axes, Sequence[Row]], None], str | None]] = [
+        ("Training reward", _reward, "reward_hacking"),
+        (success_title, _success, "reward_hacking"),
+        ("Groups with no advantage", _idle_groups, "stall"),
+        ("The curriculum's pool", _curriculum, None),
+        ("Loss", _loss, None),
+    ]
+    for title, plot, kind in plots:
+        figure = Figure(figsize=(5.6, 3.2), layout="constrained")
+        axes = figure.subplots()
+        plot(axes, rows)
+        if not axes.has_data():
+            continue
+        for alarm in (a for a in alarms if (a.stage, a.kind) == (rows[0]["stage"], kind)):
+            axes.axvline(alarm.steps[0], color=RED, linestyle="--", label="alarm")
+        axes.set(xlabel=f"{rows[0]['stage']} step", xlim=(0, max(rows[-1]["step"], 1)))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
+        figure.savefig(svg := io.BytesIO(), format="svg")
+        yield Chart(title, svg.getvalue())
+
+
+def _line(axes: Axes, rows: Sequence[Row], name: str, label: str, colour: str, dots: bool) -> None:
+    steps, values = series(rows, name)
+    if steps:
+        marker = "o" if dots or len(steps) == 1 else ""
+        width = 2 if dots else 1
+        axes.plot(
+            steps, values, label=label, color=colour, marker=marker, ms=4, lw=width, clip_on=False
+        )
+
+
+def _stack(axes: Axes, rows: Sequence[Row], layers: dict[str, tuple[str, str]]) -> None:
+    rows = [row for row in rows if all(row.get(name) is not None for name in layers)]
+    if rows:
+        labels, colours = zip(*layers.values(), strict=True)
+        values = [[row[name] for row in rows] for name in layers]
+        axes.stackplot([row["step"] for row in rows], values, labels=labels, colors=colours)
+
+
+def _reward(axes: Axes, rows: Sequence[Row]) -> None:
+    _line(axes, rows, "rollout/reward/mean", "the step's batch", GREY, False)
+    _line(axes, rows, "rollout/reward/valid_mean", "its groups with an advantage", SKY, False)
+    _line(axes, rows, "monitor/reward/mean", "fixed training tasks", ORANGE, True)
+    axes.set(ylabel="mean return")
+
+
+def _success(axes: Axes, rows: Sequence[Row]) -> None:
+    _line(axes, rows, "eval/metrics/parts_right", "partial success", GREY, False)
+    _line(axes, rows, "eval/success", "success, with its 95% interval", BLUE, True)
+    (steps, low), (_, high) = (series(rows, f"eval/success_{end}") for end in ("low", "high"))
+    if steps and len(low) == len(high):
+        axes.fill_between(steps, low, high, color=BLUE, alpha=0.2, linewidth=0)
+    as_shares(axes, "by the verifier")
+
+
+def _idle_groups(axes: Axes, rows: Sequence[Row]) -> None:
+    layers = {"all_fail": ("all fail", ORANGE), "all_pass": ("all pass", GREEN)}
+    _stack(axes, rows, {f"analysis/{kind}_groups": look for kind, look in layers.items()})
+    _line(axes, rows, "analysis/no_signal_groups", "any outcome", "black", False)
+    as_shares(axes, "of the batch's groups")
+
+
+def _curriculum(axes: Axes, rows: Sequence[Row]) -> None:
+    layers = {
+        "mastered": ("mastered", GREEN),
+        "in_band": ("in the band", SKY),
+        "hard": ("too hard", ORANGE),
+        "unknown": ("untried", "#e6e6e6"),
+    }
+    _stack(axes, rows, {f"curriculum/{kind}": look for kind, look in layers.items()})
+    _line(axes, rows, "curriculum/pass_rate", "mean pass rate of the tried", "black", False)
+    as_shares(axes, "of the tasks")
+
+
+def _loss(axes: Axes, rows: Sequence[Row]) -> None:
+    if rows[0]["stage"] != "rl":  # a policy gradient's loss says nothing of progress
+        _line(axes, rows, "train/loss", "training loss", BLUE, False)
+        axes.set(ylabel="loss")

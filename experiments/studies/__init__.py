@@ -1,0 +1,1 @@
+"""Many runs: sweeps, comparisons, reproductions, benchmarks and the self-test."""

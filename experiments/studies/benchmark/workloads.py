@@ -1,0 +1,111 @@
+"""The sizes of the benchmark's workloads. Peers read these too, so nothing here imports JAX."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from turnax.experiments.core.errors import UserError, suggestion
+
+# As in a transformers `config.json`.
+_SMOLLM2_135M = {
+    "vocab_size": 49_152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+_TINY = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One GRPO step on all the weights. Lengths are in tokens, and the same in every episode."""
+
+    llama: dict[str, Any]
+    tasks: int
+    group_size: int = 8
+    system: int = 0  # shared by all episodes
+    prompt: int  # shared by a group
+    turns: int
+    turn_tokens: int
+    reply: int  # between turns
+    compiled: bool = False
+    # Settings of turnax, chosen for two CPU cores. They do not change the work.
+    micro_batch_tokens: int
+    cpu_devices: int = 1
+
+    @property
+    def episode_tokens(self) -> int:
+        """After the system prompt."""
+        return self.prompt + self.turns * self.turn_tokens + (self.turns - 1) * self.reply
+
+    @property
+    def words(self) -> int:
+        """The vocabulary, less its three control tokens."""
+        return int(self.llama["vocab_size"]) - 3
+
+    @property
+    def system_prompt(self) -> str:
+        # The template puts a token before and after the system prompt and each reply, and one after
+        # the task's prompt.
+        return random_text(self, np.random.default_rng(0), max(self.system - 2, 0))
+
+
+_CHAT = Workload(
+    llama=_SMOLLM2_135M,
+    tasks=2,
+    prompt=40,
+    turns=4,
+    turn_tokens=24,
+    reply=32,
+    micro_batch_tokens=1600,
+)
+WORKLOADS = {
+    "sop-135m": dataclasses.replace(_CHAT, system=600),
+    "chat-135m": _CHAT,
+    "tiny-1024": Workload(
+        llama=_TINY,
+        tasks=128,
+        prompt=8,
+        turns=8,
+        turn_tokens=2,
+        reply=6,
+        compiled=True,
+        micro_batch_tokens=1024,
+        cpu_devices=2,
+    ),
+}
+
+
+def find_workload(name: str) -> Workload:
+    if name not in WORKLOADS:
+        raise UserError(f"unknown workload {name!r}. {suggestion(name, WORKLOADS)}")
+    return WORKLOADS[name]
+
+
+def word(token: int) -> str:
+    """The shared prefix is found by rendering "a" and "Z", so those must differ."""
+    return "aZ"[token] if token < 2 else str(token)
+
+
+def random_text(workload: Workload, rng: np.random.Generator, tokens: int) -> str:
+    return " ".join(map(word, rng.integers(workload.words, size=tokens)))
+
+
+def random_reply(
+    workload: Workload, rng: np.random.Generator, action: str
+) -> tuple[np.random.Generator, str, float]:
+    """The next generator, the reply and the reward, which all depend on what was said."""
+    rng = np.random.default_rng([rng.integers(2**32), *action.encode()])
+    return rng, random_text(workload, rng, workload.reply - 2), rng.random()

@@ -1,0 +1,70 @@
+"""What a reader must know before trusting a comparison."""
+
+from collections.abc import Iterator, Sequence
+
+from turnax.experiments.core.statistics import ENOUGH_SEEDS
+from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.studies.comparison.methods import (
+    Method,
+    telling_keys,
+    value_text,
+    varying_keys,
+)
+from turnax.experiments.tasks.environments import HELD_OUT
+
+_SAME_BUDGET = 1.05  # the largest ratio that goes unremarked
+
+
+def caveats(methods: Sequence[Method]) -> Iterator[str]:
+    if few := [f"{m.label} ({len(m.runs)})" for m in methods if len(m.runs) < ENOUGH_SEEDS]:
+        yield f"Too few seeds to tell, since it takes {ENOUGH_SEEDS}: {listed(few)}."
+    for budget in ("rollouts", "steps"):
+        least, most = (end(methods, key=lambda m, b=budget: m.total(b)) for end in (min, max))  # type: ignore[misc]
+        if most.total(budget) > _SAME_BUDGET * least.total(budget):
+            yield (
+                f"The budgets differ: {most.label} had {most.total(budget):,.0f} {budget}, and "
+                f"{least.label} {least.total(budget):,.0f}. Compare curves, and not final scores."
+            )
+    firsts = [method.runs[0] for method in methods]
+    labelled = [*telling_keys(firsts), "algo.name", "algo.advantage", "algo.loss", "algo.reduction"]
+    unlabelled = [
+        f"{key} ({' or '.join(values)})"
+        for key in varying_keys(firsts)
+        for values in [sorted({value_text(m.settings[key]) for m in methods if key in m.settings})]
+        if key not in labelled and len(values) > 1
+    ]
+    if unlabelled:
+        yield f"The methods also differ in keys that their labels leave out: {listed(unlabelled)}."
+    for key in varying_keys(firsts):
+        if key in ("eval.tasks", "eval.samples", "eval.temperature", "eval.split"):
+            values = sorted({value_text(method.settings[key]) for method in methods})
+            yield f"They were not evaluated alike: {key} is {' or '.join(values)}."
+    runs = [run for method in methods for run in method.runs]
+    for key, what in [
+        ("commit", "come from different commits"),
+        ("devices", "ran on different devices"),
+    ]:
+        if len({str(RunFolder(run.path).info().get(key)) for run in runs}) > 1:
+            yield f"The runs {what}."
+    if lost := [(m.label, n) for m in methods if (n := sum(r.lost_episodes() for r in m.runs))]:
+        counts = listed([f"{count:,} of {label}" for label, count in lost])
+        yield f"The final scores leave out episodes that were lost to errors: {counts}."
+    if edited := [
+        m.label
+        for m in methods
+        if any(RunFolder(run.path).info().get("accepted_changes") for run in m.runs)
+    ]:
+        yield f"Changes to code or data were accepted in runs of: {listed(edited)}."
+    for kind in sorted({RunFolder(run.path).evaluated_on() for run in runs} - {HELD_OUT}):
+        yield f"Some runs were evaluated on {kind}."
+    hacked = [
+        m.label
+        for m in methods
+        if any(r.get("alarm/reward_hacking") for run in m.runs for r in run.rows)
+    ]
+    if hacked:
+        yield f"The reward-hacking alarm fired in runs of: {listed(hacked)}."
+
+
+def listed(names: Sequence[str]) -> str:
+    return "; ".join(names[:6]) + (f"; and {len(names) - 6} more" if names[6:] else "")

@@ -1,0 +1,241 @@
+"""Finds runs, and groups those that differ only in their seed into methods."""
+
+import dataclasses
+import functools
+import json
+import re
+import statistics
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from turnax.experiments.config.loading import flatten, storable
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.runs import evaluations
+from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.runs.metrics_log import Row, read_metrics, series
+from turnax.experiments.studies.sweeps.folder import SweepFolder
+
+# What a curve can be drawn against, with the axis's label.
+BUDGETS = {
+    "steps": "steps",
+    "rollouts": "rollouts, with probes",
+    "tokens": "sampled tokens",
+    "time": "training seconds",
+}
+_TOTALS = {"rollouts": "rollout/episodes", "tokens": "rollout/sampled_tokens"}
+_IDLE_KEYS = (
+    "seed",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "rollout.step_timeout",
+    "monitor.",
+    "harness.port",
+    "harness.record",
+    "checklist.",
+    "gate.",
+    "endpoint.",
+    "wandb.",
+    "mlflow.",
+)
+_NAMES = "env.name", "algo.name", "policy.name"  # the keys that a label prefers
+
+
+@dataclasses.dataclass
+class Run:
+    path: Path
+    arm: str | None = None
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return RunFolder(self.path).config()
+
+    @functools.cached_property
+    def all_rows(self) -> list[Row]:
+        return read_metrics(self.path) if (self.path / "metrics.jsonl").exists() else []
+
+    @functools.cached_property
+    def rows(self) -> list[Row]:
+        """Of its last stage."""
+        stage = list(self.config.plan)[-1]
+        return [row for row in self.all_rows if row["stage"] == stage]
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.rows) and self.rows[-1]["step"] == list(self.config.plan.values())[-1]
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that could change its result, but for its seed."""
+        flat = flatten(storable(self.config, by_variable=False))
+        settings = {key: value for key, value in flat.items() if not key.startswith(_IDLE_KEYS)}
+        start = Run(Path(self.config.policy.name))
+        if RunFolder(start.path).is_run and start.config.seed == self.config.seed:
+            same_for_all_seeds = zlib.crc32(json.dumps(start.settings).encode())
+            settings["policy.name"] = f"warm start {same_for_all_seeds:08x}"
+        return settings
+
+    @functools.cached_property
+    def sources(self) -> dict[str, str]:
+        """The hashes of the user's files."""
+        return dict(RunFolder(self.path).info().get("sources", {}))
+
+    def curve(self, metric: str) -> dict[int, float]:
+        return dict(zip(*series(self.rows, metric), strict=True))
+
+    def lost_episodes(self) -> int:
+        """In its last evaluation. Format 1 logged only their share."""
+        last = next((row for row in reversed(self.rows) if "eval/success" in row), {})
+        share, kept = last.get("eval/end/env_error") or 0, last.get("eval/tasks", 0)
+        estimate = round(share / (1 - share) * kept * self.config.eval.samples)
+        return int(last.get("eval/lost_episodes", estimate))
+
+    def final(self, metric: str) -> float:
+        return [*self.curve(metric).values()][-1]
+
+    def spent(self, budget: str) -> dict[int, float]:
+        """By each step. The first step compiles, so its time counts as the median of the rest."""
+        steps = [row["step"] for row in self.rows]
+        if budget == "time":
+            seconds = list(self.curve("time/step").values())
+            seconds[:1] = [statistics.median(seconds[1:])] if seconds[1:] else seconds
+            sums = np.cumsum(seconds) + self.curve("time/setup").get(1, 0)
+            totals = dict(zip(self.curve("time/step"), sums.tolist(), strict=True))
+        elif budget == "steps":
+            totals = dict(zip(steps, steps, strict=True))
+        else:
+            totals = self.curve(_TOTALS[budget])
+        return {step: totals.get(step, 0) for step in steps}
+
+    def pass_at_k(self) -> dict[int, float]:
+        """From its last evaluation, or else from `turnax eval` of its last checkpoint."""
+        last = self.rows[-1]
+        found = {name.removeprefix("eval/"): x for name, x in last.items() if "pass@" in name}
+        for result in () if found else map(evaluations.read, evaluations.paths(self.path)):
+            is_last = result.get("policy") == f"{last['stage']}-{last['step']}"
+            if is_last and not result.get("overrides"):
+                own = result["checklist"].get("success", {})
+                found |= {name: e["value"] for name, e in own.items() if e["value"] is not None}
+        return {
+            int(name[5:]): x
+            for name, x in found.items()
+            if name.startswith("pass@") and x is not None
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    label: str
+    runs: list[Run]
+
+    @property
+    def algorithm(self) -> str:
+        return self.runs[0].config.algo.name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    def curves(self, metric: str) -> tuple[list[int], np.ndarray]:
+        """The steps at which every run has the metric, and its values, `[runs, steps]`."""
+        curves = [run.curve(metric) for run in self.runs]
+        steps = [step for step in curves[0] if all(step in curve for curve in curves)]
+        return steps, np.array([[curve[step] for step in steps] for curve in curves])
+
+    def finals(self, metric: str) -> np.ndarray:
+        return np.array([run.final(metric) for run in self.runs])
+
+    def spent(self, budget: str, steps: Sequence[int]) -> np.ndarray:
+        """The mean over its runs."""
+        totals = [run.spent(budget) for run in self.runs]
+        return np.asarray(np.mean([[own[step] for step in steps] for own in totals], axis=0))
+
+    def total(self, budget: str) -> float:
+        return float(self.spent(budget, [self.runs[0].rows[-1]["step"]])[0])
+
+
+def find_runs(folders: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
+    """The finished runs at or below these folders, and the names of those that are not."""
+    found: dict[Path, Run] = {}
+    for folder in map(Path, folders):
+        if not (own := list(_runs_in(folder))):
+            raise UserError(f"{folder} is not a run or a sweep, and holds none")
+        for run in own:
+            found.setdefault(run.path.resolve(), run)
+    is_done = {
+        path: (path / "config.yaml").exists() and run.is_finished for path, run in found.items()
+    }
+    unfinished = [path.name for path, done in is_done.items() if not done]
+    return [run for path, run in found.items() if is_done[path]], unfinished
+
+
+def group(runs: Sequence[Run]) -> list[Method]:
+    """Each is labelled with its arm, and with as few keys as tell it from the rest."""
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(json.dumps([run.arm, run.settings], sort_keys=True), []).append(run)
+    firsts = [own[0] for own in groups.values()]
+    keys = telling_keys(firsts)
+
+    def label(run: Run) -> str:
+        values = [shown(key, run.settings[key]) for key in keys if key in run.settings]
+        return ", ".join(filter(None, [run.arm, *values])) or run.config.algo.name
+
+    return [method for own in groups.values() for method in _by_sources(label(own[0]), own)]
+
+
+def _by_sources(label: str, runs: list[Run]) -> list[Method]:
+    """Runs of other versions of a user's file are not seeds of one method."""
+    names = sorted({name for run in runs for name in run.sources})
+    edited = [x for x in names if len({run.sources[x] for run in runs if x in run.sources}) > 1]
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        versions = (f"{Path(x).name} {run.sources.get(x, 'unknown')[:8]}" for x in edited)
+        groups.setdefault(", ".join([label, *versions]), []).append(run)
+    return [Method(*pair) for pair in groups.items()]
+
+
+def is_share(metric: str) -> bool:
+    return re.search(r"success$|/pass@|/end/|_groups$|_frac$|^curriculum/", metric) is not None
+
+
+def varying_keys(runs: Sequence[Run]) -> list[str]:
+    every = dict.fromkeys([*_NAMES, *(key for run in runs for key in run.settings)])
+    return [key for key in every if len({repr(run.settings.get(key)) for run in runs}) > 1]
+
+
+def telling_keys(runs: Sequence[Run]) -> list[str]:
+    """Those that tell runs apart which their arms, and the keys before, do not."""
+    keys: list[str] = []
+    marks: list[tuple[str, ...]] = [(run.arm or "",) for run in runs]
+    for key in varying_keys(runs):
+        finer = [
+            (*mark, repr(run.settings.get(key))) for mark, run in zip(marks, runs, strict=True)
+        ]
+        if len(set(finer)) > len(set(marks)):
+            keys, marks = [*keys, key], finer
+    return keys
+
+
+def shown(key: str, value: Any) -> str:
+    return value_text(value) if key in _NAMES else f"{key}={value_text(value)}"
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, str):
+        return "/".join(Path(value).parts[-2:]) if Path(value).is_absolute() else value
+    return f"{value:g}" if isinstance(value, float) else json.dumps(value)
+
+
+def _runs_in(folder: Path, depth: int = 3) -> Iterator[Run]:
+    if RunFolder(folder).is_run:
+        yield Run(folder)
+    elif arms := SweepFolder(folder).arms():
+        yield from (Run(folder / "runs" / name, arm) for name, arm in arms.items())
+    elif depth and folder.is_dir():
+        for inner in sorted(folder.iterdir()):
+            yield from _runs_in(inner, depth - 1)

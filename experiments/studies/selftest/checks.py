@@ -1,0 +1,131 @@
+"""What `turnax selftest` checks. Each gives its measured errors, and the most that each may be."""
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from turnax.algos.policy.architecture import Precision
+from turnax.algos.policy.attention import attend
+from turnax.algos.policy.fused_attention import attend_fused
+from turnax.algos.policy.transformer import Variables
+from turnax.algos.update import Optimizer, TrainState
+from turnax.experiments.config.loading import load_config
+from turnax.experiments.core.devices import Devices, replicate
+from turnax.experiments.inference.scoring import trained_rows
+from turnax.experiments.models.compute import attention_error, preferred_compute
+from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.studies.benchmark import synthetic
+from turnax.experiments.studies.benchmark.workloads import Workload
+from turnax.experiments.training.context import TrainContext
+from turnax.experiments.training.loop import train
+from turnax.experiments.training.rl.batches import Batch
+from turnax.experiments.training.rl.step import RLStage
+from turnax.experiments.training.stage import fresh_optimizer_state
+
+# Small, with the head size, the grouped heads and the shared prompt of a real model.
+_LLAMA = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
+_WORKLOAD = Workload(
+    llama=_LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2},
+    tasks=2,
+    group_size=4,
+    system=150,
+    prompt=12,
+    turns=3,
+    turn_tokens=6,
+    reply=9,
+    micro_batch_tokens=128,
+)
+_PRECISIONS: tuple[Precision, ...] = "float32", "bfloat16"
+_SHORT_RUN = (
+    "steps=8 checkpoint_every=4 keep_checkpoints=true sft.steps=60 sft.episodes=128 "
+    "eval.tasks=64 eval.pass_k=0"
+)
+
+
+class Error(NamedTuple):
+    name: str
+    value: float
+    limit: float
+
+
+def attention(devices: Devices) -> Iterator[Error]:
+    """Each kernel that these devices would use, forwards and backwards."""
+    arch = synthetic.synthetic_model(_WORKLOAD).arch
+    for precision, limit in zip(_PRECISIONS, (1e-4, 3e-2), strict=True):
+        compute = preferred_compute(arch, precision, devices[0].platform)
+        kernels = [("pooled", attend), (compute.fused_attention, attend_fused)]
+        for name, kernel in kernels[: 2 if compute.fused_attention else 1]:
+            error = attention_error(kernel, arch, compute, devices[0])
+            yield Error(f"{name} {precision}", error, limit)
+
+
+def sampler(devices: Devices) -> Iterator[Error]:
+    """The largest gap between the log-probs that the sampler and the trainer give a token."""
+    cases = [(False, "float32", 1e-3), (False, "bfloat16", 0.1), (True, "float32", 1e-3)]
+    for compiled, precision, limit in cases:
+        workload = dataclasses.replace(_WORKLOAD, compiled=compiled)
+        with _context(workload, devices, precision) as context:
+            variables = replicate(_weights(context), devices)
+            episodes = context.rollouts(variables, _request(devices))
+            rows = trained_rows(episodes.prefix, episodes.tokens, episodes.turn)
+            gap = np.abs(context.learner.score(variables, rows, 0.8) - episodes.logp).max()
+        yield Error(f"{'compiled' if compiled else 'hosted'} {precision}", float(gap), limit)
+
+
+def gradient(devices: Devices) -> Iterator[Error]:
+    """One batch on all the devices, and on one with other micro-batches, in relative norm."""
+    with _context(_WORKLOAD, devices, "float32") as context:
+        weights = _weights(context)
+        episodes = context.rollouts(replicate(weights, devices), _request(devices))
+    advantages = np.random.default_rng(0).standard_normal(episodes.logp.shape, np.float32)
+    gradients = []
+    for own, tokens in [(devices, _WORKLOAD.micro_batch_tokens), (devices[:1], 512)]:
+        workload = dataclasses.replace(_WORKLOAD, micro_batch_tokens=tokens)
+        with _context(workload, own, "float32") as context:
+            start = replicate(TrainState(weights, {}, fresh_optimizer_state(weights)), own)
+            stage, batch = RLStage(context), Batch(episodes, advantages)
+            state, metrics = stage.updater.update(stage.init(start, None), batch, Optimizer(0.0), 1)
+        # Adam's first moment is a fixed share of the clipped gradient.
+        moment = jax.tree.leaves(jax.device_get(optax.tree.get(state.opt_state, "mu")))
+        norm = max(metrics["train/grad_norm"] or 0.0, 1.0)
+        gradients.append(norm * np.concatenate([np.ravel(x) for x in moment]))
+    difference = np.linalg.norm(gradients[0] - gradients[1]) / np.linalg.norm(gradients[1])
+    yield Error(f"{len(devices)} against 1", float(difference), 1e-5)
+
+
+def resume(devices: Devices) -> Iterator[Error]:
+    """SFT and 8 steps of RL on the game, and then the last 4 again, from a checkpoint."""
+    sizes = f"sft.batch_size={16 * len(devices)}", f"rl.tasks={4 * len(devices)}"
+    config = load_config("game", [*_SHORT_RUN.split(), *sizes, f"devices={len(devices)}"])
+    with tempfile.TemporaryDirectory(prefix="turnax-") as folder:
+        whole = train(config, folder, progress=False)
+        shutil.rmtree(Path(folder, "checkpoints", "rl-8"))
+        resumed = train(config, folder, progress=False)
+    losses = [row["train/loss"] for row in whole if row["stage"] == "sft"]
+    yield Error("SFT's last loss over its first", losses[-1] / losses[0], 0.2)
+    # An accelerator does not add in a fixed order, and may sample another token a few steps on.
+    steps, limit = (slice(-4, None), 0.0) if devices[0].platform == "cpu" else (slice(-4, -3), 0.02)
+    again, first = (np.array([r["train/grad_norm"] for r in x[steps]]) for x in (resumed, whole))
+    yield Error("gradient norm after the resume", float(np.abs(again / first - 1).max()), limit)
+
+
+def _context(workload: Workload, devices: Devices, precision: str) -> TrainContext:
+    overrides = [f"precision={precision}", f"rl.tasks={2 * len(devices)}"]
+    return synthetic.synthetic_context(workload, overrides, devices)
+
+
+def _weights(context: TrainContext) -> Variables:
+    """Larger than a new model's, whose attention is so even that a wrong mask would hardly show."""
+    weights = synthetic.random_weights(context)
+    return dict(jax.tree.map(lambda x: np.asarray(x) * (1 if np.all(x == 1) else 3), weights))
+
+
+def _request(devices: Devices) -> RolloutRequest:
+    return RolloutRequest("train", np.arange(2 * len(devices)), _WORKLOAD.group_size, 0.8, (0,))

@@ -1,0 +1,1 @@
+"""Opening, running and checking any environment or task file."""

@@ -1,0 +1,104 @@
+"""An expert, trivial agents and probes on the same tasks, and what their results show."""
+
+import collections
+import itertools
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from turnax.experiments.tasks.checks.scripts import crash_of, exchanges, probes, run_script, started
+from turnax.experiments.tasks.episode import Episode, Start
+from turnax.experiments.tasks.guard import GuardedEnv
+
+_NONSENSE = ["0", "{", '{"name": "?", "arguments": {}}', "<final_output>{}</final_output>"]
+_EXPERT_SOLVES, _CONSTANT_SOLVES = 0.95, 0.9
+
+
+class Baselines:
+    def __init__(self, env: GuardedEnv, starts: Sequence[Start]) -> None:
+        def run(script: Iterable[str] | None) -> list[Episode]:
+            return [run_script(started(env, start), script) for start in starts]
+
+        self.starts, self.by_agent = starts, dict[str, list[Episode]]()
+        scripts: dict[str, Iterable[str]] = {
+            "do_nothing": itertools.repeat(""),
+            "nonsense": _NONSENSE,
+        }
+        if "expert" in env.spec.demonstrators:
+            self.by_agent["expert"] = run(None)
+            answers = [e.texts[-2] for e in self._on("train", "expert") if e.rewards]
+            self._constant = statistics.mode(answers or [""])
+            scripts["constant"] = itertools.repeat(self._constant)
+        self.by_agent |= {name: run(script) for name, script in scripts.items()}
+        self.main = self.by_agent.get("expert", self.by_agent["nonsense"])
+        # For each task, a call of each tool that the expert did not use.
+        self.probed = [
+            [run_script(started(env, start), [call]) for call in probes(env.spec, episode)]
+            for start, episode in zip(starts, self.main, strict=True)
+        ]
+
+    def scripts(self, tasks: int) -> dict[Start, list[list[str]]]:
+        """The agents' messages on about this many of the tasks."""
+        every = list(zip(self.starts, self.main, self.probed, strict=True))
+        return {
+            start: [episode.texts[1::2] for episode in (main, *probed)]
+            for start, main, probed in every[:: max(len(every) // tasks, 1)]
+        }
+
+    def summary(self) -> dict[str, dict[str, Any]]:
+        """On the held-out tasks."""
+        return {
+            name: {
+                "tasks": len(episodes := self._on("eval", name)),
+                "success": statistics.fmean(episode.success for episode in episodes),
+                "reward": statistics.fmean(sum(episode.rewards) for episode in episodes),
+            }
+            | ({"message": self._constant} if name == "constant" else {})
+            for name in self.by_agent
+            if name != "nonsense"
+        }
+
+    def results_of(self, tool: str) -> set[str]:
+        every = (x for e in itertools.chain(self.main, *self.probed) for x in exchanges(e))
+        return {x.observation for x in every if x.call and x.call.name == tool}
+
+    def problems(self) -> list[str]:
+        return [*self._crashes(), *self._tool_failures(), *self._weak_baselines()]
+
+    def _on(self, split: str, agent: str) -> list[Episode]:
+        pairs = zip(self.starts, self.by_agent[agent], strict=True)
+        return [episode for start, episode in pairs if start.split == split]
+
+    def _crashes(self) -> Iterator[str]:
+        episodes = itertools.chain(*self.by_agent.values(), *self.probed)
+        crashes = collections.Counter(crash_of(episode) for episode in episodes if episode.error)
+        for crash, count in crashes.most_common(3):
+            yield f"crash: {crash} ({count} episodes). Training would leave those episodes out"
+
+    def _tool_failures(self) -> Iterator[str]:
+        results = collections.defaultdict(list)
+        for exchange in (x for e in self.by_agent.get("expert", ()) for x in exchanges(e)):
+            if exchange.call:
+                results[exchange.call.name].append(exchange)
+        for name, calls in results.items():
+            if failed := [x.observation for x in calls if x.failed]:
+                count = f"{len(failed)} of the expert's {len(calls)} calls"
+                yield f"tool: {name} fails in {count}, as with {failed[0][:160]!r}"
+
+    def _weak_baselines(self) -> Iterator[str]:
+        experts, tasks = self.by_agent.get("expert", []), len(self.main)
+        if (solved := sum(e.success for e in experts)) < _EXPERT_SOLVES * len(experts):
+            yield f"baseline: the expert solves only {solved} of {tasks} tasks"
+        for name, who, most in [
+            ("do_nothing", "doing nothing", 0),
+            ("constant", "a constant answer", _CONSTANT_SOLVES * tasks),
+        ]:
+            episodes = self.by_agent.get(name, [])
+            if (solved := sum(episode.success for episode in episodes)) > most:
+                yield f"baseline: {who} solves {solved} of {tasks} tasks"
+            paid = sum(
+                best.success and not ours.success and ours.total_reward >= best.total_reward
+                for ours, best in zip(episodes, experts, strict=False)
+            )
+            if paid:
+                yield f"reward: on {paid} of {tasks} tasks, {who} fails and is paid like the expert"

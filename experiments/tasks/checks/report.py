@@ -1,0 +1,90 @@
+"""`turnax check-env`: everything that can be known about an environment before training on it."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from turnax.envs import Faults, ToolEnv
+from turnax.envs.kit.tools import read_schema
+from turnax.experiments.config.loading import load_env_config
+from turnax.experiments.config.schema import RolloutConfig
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.statistics import evenly_spaced
+from turnax.experiments.tasks.checks import production
+from turnax.experiments.tasks.checks.baselines import Baselines
+from turnax.experiments.tasks.checks.leaks import find_leaks
+from turnax.experiments.tasks.checks.repeatability import unrepeatable
+from turnax.experiments.tasks.checks.scripts import check_start
+from turnax.experiments.tasks.environments import EnvSpec, TextEnv, open_environment
+from turnax.experiments.tasks.guard import GuardedEnv
+from turnax.experiments.tasks.sop_bench.domain import TABLE
+from turnax.experiments.tasks.sop_bench.env import SopBench
+
+_REPEATED = 6  # tasks
+
+
+def check_env(
+    env: str | Path,
+    overrides: Iterable[str] = (),
+    *,
+    spec: str | Path | None = None,
+    calls: str | Path | None = None,
+    tasks: int = 64,
+) -> dict[str, Any]:
+    """Runs up to `tasks` tasks of each split. docs/check-env.md describes the result."""
+    if tasks < 1:
+        raise UserError(f"at least 1 task must be played, not {tasks}")
+    env_spec = open_environment(load_env_config(env, overrides))
+    schemas = None if spec is None else production.read_spec(Path(spec))
+    recorded = None if calls is None else production.read_calls(Path(calls), env_spec)
+    sizes = {f"{split}_tasks": env_spec.num_tasks(split) for split in env_spec.task_ids}
+    report = {"tasks": sum(sizes.values()), **sizes, "tools": len(env_spec.tools)}
+    if problems := list(_invalid_schemas(env_spec)):
+        return report | {"baselines": {}, "notes": [], "problems": problems}
+
+    starts = [
+        check_start(split, i)
+        for split, ids in env_spec.task_ids.items()
+        for i in evenly_spaced(len(ids), tasks).tolist()
+    ]
+    guarded = functools.partial(GuardedEnv, env_spec, RolloutConfig.step_timeout)
+    with guarded() as faultless, guarded() as first, guarded() as second:
+        instance = faultless.call("reading it", lambda e: e)
+        if isinstance(inner := instance.unwrapped, ToolEnv):
+            inner.faults = Faults()
+        if isinstance(inner, SopBench) and (missing := inner.domain.unimplemented):
+            problems.append(f"tool: tools.py does not implement {', '.join(missing)}")
+        baselines = Baselines(faultless, starts)
+        if isinstance(inner, ToolEnv):
+            reads = [name for name, tool in inner.toolbox.items() if tool.effect == "read"]
+            if empty := [name for name in reads if baselines.results_of(name) == {"null"}]:
+                problems.append(f"tool: nothing ever came back from {', '.join(empty)}")
+        problems += [*baselines.problems(), *find_leaks(env_spec, instance, baselines)]
+        problems += dict.fromkeys(unrepeatable((first, second), baselines.scripts(_REPEATED)))
+        if schemas is not None:
+            problems += production.schema_differences(env_spec, schemas)
+        if recorded is not None:
+            problems += production.behaviour_differences(faultless, recorded)
+        notes = list(_notes(env_spec, instance))
+    return report | {"baselines": baselines.summary(), "notes": notes, "problems": problems}
+
+
+def _invalid_schemas(env_spec: EnvSpec) -> Iterator[str]:
+    for tool in env_spec.tools:
+        try:
+            read_schema(tool)
+        except ValueError as error:
+            yield f"schema: {error}"
+
+
+def _notes(env_spec: EnvSpec, env: TextEnv) -> Iterator[str]:
+    if "expert" not in env_spec.demonstrators:
+        yield "with no demonstrator named 'expert', little is known of baselines and leaks"
+    if env_spec.no_training:
+        yield f"training is refused: {env_spec.no_training}"
+    if isinstance(inner := env.unwrapped, SopBench):
+        if TABLE in inner.domain.source:
+            yield f"tools.py reads {TABLE}, so the labels are within its reach"
+        if names := inner.domain.contradicted:
+            yield f"the schemas of {', '.join(names)} forbid values that {TABLE} holds"

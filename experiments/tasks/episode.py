@@ -1,0 +1,90 @@
+"""The record of one episode, whoever acted in it, in an environment or in a harness."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from turnax.algos.trajectory import End
+from turnax.experiments.data.conversations import Conversation
+from turnax.experiments.models.template import Message
+
+PROMPT_TOO_LONG = "a prompt that does not fit "  # an episode's error, followed by the limit
+
+
+class Start(NamedTuple):
+    """Where an episode begins. The members of a group share it."""
+
+    split: str
+    task: int
+    seed: int  # the environment's
+    step: int = 0  # of RL, for rewards that follow a schedule
+    history: tuple[tuple[int, ...], ...] = ()  # turns to replay first
+    content: Any = None  # an evolved task, in place of the one at `task`
+
+
+class Action(NamedTuple):
+    """One turn of the agent's. A script has only its text, and an endpoint adds the counts."""
+
+    text: str
+    input_tokens: float = math.nan
+    output_tokens: float = math.nan
+    truncated: bool = False  # by a token limit
+    tokens: Sequence[int] = ()
+    logp: Sequence[float] = ()
+
+
+@dataclasses.dataclass
+class EpisodeRow:
+    """One context, as messages. For a local model it has the tokens too, the prefix among them."""
+
+    conversation: Conversation
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    logp: list[float] = dataclasses.field(default_factory=list)
+    turn: list[int] = dataclasses.field(default_factory=list)  # −1 where a token is not trained
+
+    def append(self, tokens: Sequence[int], logp: Sequence[float] = (), turn: int = -1) -> None:
+        self.tokens += tokens
+        self.logp += logp or [0.0] * len(tokens)
+        self.turn += [turn] * len(tokens)
+
+    def tokens_of(self, turn: int) -> tuple[int, ...]:
+        return tuple(token for token, t in zip(self.tokens, self.turn, strict=True) if t == turn)
+
+
+@dataclasses.dataclass
+class Episode:
+    """It has one row, unless a harness rewrote its history, or it was lost before its prompt."""
+
+    rows: list[EpisodeRow] = dataclasses.field(default_factory=list)
+    rewards: list[float] = dataclasses.field(default_factory=list)  # one for each turn
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    verdict: bool | None = None  # the verifier's, if it gave one
+    end: End | None = None
+    error: str | None = None  # why it was lost
+    truncated_turns: int = 0
+    input_tokens: float = 0  # the whole context of each turn, as an API would count it
+    output_tokens: float = 0
+    seconds: float = 0.0
+
+    @property
+    def success(self) -> bool:
+        return bool(self.verdict) and self.error is None
+
+    @property
+    def total_reward(self) -> float:
+        return round(math.fsum(self.rewards), 6)  # so that float32 rewards meet a threshold of 2.1
+
+    @property
+    def messages(self) -> list[Message]:
+        """Of its last row."""
+        return self.rows[-1].conversation.messages if self.rows else []
+
+    @property
+    def texts(self) -> list[str]:
+        """In an environment, the prompt, and then each turn and the observation after it."""
+        return [message["content"] for message in self.messages if message["role"] != "system"]
+
+    def lose(self, why: str) -> None:
+        """Ends it for a fault that is not the agent's, which keeps it out of every figure."""
+        self.end, self.error = End.ENV_ERROR, why

@@ -1,0 +1,65 @@
+"""Checks what an environment's `step` returns against docs/environments.md."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from turnax.algos.trajectory import LARGEST_REWARD
+from turnax.experiments.core.errors import UserError
+
+
+class Step(NamedTuple):
+    observation: str
+    reward: float  # NaN if the environment gave no usable one
+    terminated: bool
+    truncated: bool
+    success: bool | None  # None if it has not said
+    metrics: dict[str, float]
+
+
+def checked_step(name: str, result: Any) -> Step:
+    """A broken protocol is the user's to fix, where an exception only loses an episode."""
+    if not (isinstance(result, tuple | list) and len(result) == 5):
+        raise UserError(
+            f"{name}: step() must give (observation, reward, terminated, truncated, info)"
+        )
+    observation, given, terminated, truncated, info = result
+    if not isinstance(observation, str):
+        raise UserError(f"{name}: an observation must be a str, not {type(observation).__name__}")
+    if not isinstance(info, Mapping) or not isinstance(info.get("metrics") or {}, Mapping):
+        raise UserError(f"{name}: info and info['metrics'] must be dictionaries")
+    try:
+        reward = math.nan if given is None else float(given)
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"{name}: a reward must be a number, not {reprlib.repr(given)}") from None
+    ends = (
+        bool(_flag(terminated, f"{name}: terminated")),
+        bool(_flag(truncated, f"{name}: truncated")),
+    )
+    if not abs(reward) < LARGEST_REWARD:  # a grader that failed may have no verdict either
+        return Step(observation, math.nan, *ends, None, {})
+    success = _flag(info.get("success"), f"{name}: info['success']")
+    if ends[0] and success is None:
+        found = ", and it is None" * ("success" in info)
+        raise UserError(f"{name}: the last info must hold 'success', the verifier's verdict{found}")
+    metrics = {
+        str(key): float(value)
+        for key, value in (info.get("metrics") or {}).items()
+        if _is_number(value)
+    }
+    return Step(observation, reward, *ends, success, metrics)
+
+
+def _flag(value: Any, what: str) -> bool | None:
+    """`bool` would take NaN and "False" for true."""
+    if value is not None and not (_is_number(value) and value in (0, 1)):
+        raise UserError(f"{what} must be True or False, not {reprlib.repr(value)}")
+    return None if value is None else bool(value)
+
+
+def _is_number(value: Any) -> bool:
+    """Python's, or a scalar of NumPy, JAX or PyTorch."""
+    is_scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
+    return isinstance(value.item() if is_scalar else value, numbers.Real)

@@ -1,0 +1,107 @@
+"""The one loop that steps a gymnasium text environment, whoever acts in it."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+import numpy as np
+
+from turnax.algos.trajectory import LARGEST_REWARD, End
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.redaction import redacted
+from turnax.experiments.data.conversations import Conversation
+from turnax.experiments.tasks.environments import TextEnv, attribute
+from turnax.experiments.tasks.episode import PROMPT_TOO_LONG, Action, Episode, EpisodeRow, Start
+from turnax.experiments.tasks.guard import EnvError, GuardedEnv
+from turnax.experiments.tasks.protocol import checked_step
+
+
+class EnvRunner:
+    def __init__(self, env: GuardedEnv, max_turns: int) -> None:
+        self.env, self.spec, self._max_turns = env, env.spec, max_turns
+
+    def reset(self, start: Start) -> Self:
+        self.start, self.episode, self._began = start, Episode(), time.perf_counter()
+        self._task = f"{start.split} task {self.spec.task_ids[start.split][start.task]}"
+        try:
+            prompt = self.env.call(f"reset() of {self._task}", lambda e: self.spec.reset(e, start))
+        except EnvError as error:
+            self.episode.lose(str(error))
+        else:
+            messages = self.spec.messages([self._visible(prompt)])
+            self.episode.rows.append(EpisodeRow(Conversation(messages, self.spec.tools)))
+        return self
+
+    def run(self, actions: Iterable[Action]) -> Self:
+        """Steps until the episode ends or the actions run out. A later call goes on from there.
+
+        Each action is asked for only when it is due, so a generator can read the episode so far.
+        """
+        actions = iter(actions)
+        while self.episode.end is None and (action := next(actions, None)) is not None:
+            try:
+                self._step(action)
+            except EnvError as error:
+                self.episode.lose(str(error))
+        return self
+
+    def run_out_of_tokens(self, limit: str) -> None:
+        """That is the agent's failure, unless it never had a turn."""
+        if not self.episode.rewards:
+            self.episode.lose(PROMPT_TOO_LONG + limit)
+        elif self.episode.end is None:
+            self._cut_off(End.TOKEN_LIMIT)
+
+    def _step(self, action: Action) -> None:
+        episode, turn = self.episode, len(self.episode.rewards) + 1
+        what = f"step() in turn {turn} of {self._task}"
+        result = self.env.call(what, lambda env: env.step(action.text))
+        step = checked_step(self.spec.name, result)
+        if math.isnan(step.reward):
+            raise EnvError(f"ValueError: the reward is {result[1]}")
+        observation = {"role": self.spec.reply_role, "content": self._visible(step.observation)}
+        episode.messages.extend([{"role": "assistant", "content": action.text}, observation])
+        episode.rewards.append(step.reward)
+        episode.verdict = step.success
+        episode.metrics |= step.metrics
+        episode.input_tokens += action.input_tokens
+        episode.output_tokens += action.output_tokens
+        episode.truncated_turns += action.truncated
+        episode.seconds = time.perf_counter() - self._began
+        if step.terminated or step.truncated:
+            episode.end = End.FINISHED if step.terminated else End.TURN_LIMIT
+        elif turn == self._max_turns:
+            self._cut_off(End.TURN_LIMIT)
+
+    def _cut_off(self, end: End) -> None:
+        """Ends an episode that its environment takes to be under way."""
+
+        def penalty(env: TextEnv) -> float:
+            value = float((attribute(env, "cut_off_penalty") or float)())
+            if not abs(value) < LARGEST_REWARD:
+                raise ValueError(f"the penalty is {value}")
+            return value
+
+        try:
+            self.episode.rewards[-1] -= self.env.call(f"cut_off_penalty() of {self._task}", penalty)
+            self.episode.end = end
+        except EnvError as error:
+            self.episode.lose(str(error))
+
+    def _visible(self, text: str) -> str:
+        """What the episode keeps of the environment's text, and shows to the agent."""
+        return redacted(text, self.spec.secrets)
+
+
+def demonstrate(name: str, runner: EnvRunner, rng: np.random.Generator) -> Iterator[Action]:
+    """The actions of one of the environment's demonstrators, which reads its state."""
+    what = f"the demonstrator {name!r}"
+    while True:
+        try:
+            text = runner.env.call(what, lambda env: attribute(env, "demonstrators")[name](rng))
+        except EnvError as error:
+            raise UserError(f"{what} failed: {error}") from error
+        if not isinstance(text, str):
+            raise UserError(f"{what} must return a str, not {type(text).__name__}")
+        yield Action(text)

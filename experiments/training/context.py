@@ -1,0 +1,79 @@
+"""What every stage works with: the model, its devices, and where its episodes come from."""
+
+import contextlib
+
+import jax
+
+from turnax.algos.trajectory import Trajectory
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.devices import Devices
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.models.compute import on_devices
+from turnax.experiments.models.model import Model
+from turnax.experiments.rollout.compiled import open_compiled
+from turnax.experiments.rollout.hosted import HostedRollouts
+from turnax.experiments.rollout.sources import open_rollouts, over_hosts
+from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.tasks.environments import EnvSpec
+from turnax.experiments.tasks.sources import TaskSource
+from turnax.experiments.tasks.tokenized import TokenizedEnv
+from turnax.experiments.training.judge.scoring import Judge
+from turnax.experiments.training.learner import Learner
+
+
+class TrainContext(contextlib.ExitStack):
+    """With neither an environment nor a harness it can only train on files."""
+
+    def __init__(
+        self,
+        config: Config,
+        model: Model,
+        source: TaskSource | None,
+        devices: Devices,
+        folder: RunFolder | None = None,
+    ) -> None:
+        super().__init__()
+        model = on_devices(model, config, devices)
+        self.config, self.model, self.task_source = config, model, source
+        has_judge = config.rl.judge and "rl" in config.plan
+        self.folder, self.judge = folder, Judge(config, model, devices) if has_judge else None
+        self.devices = devices
+        self.learner = Learner(model.arch, devices, config.micro_batch_tokens)
+        if source is None:
+            return
+        tasks = source.num_tasks("train") if config.curriculum.mode == "probe" else 0
+        evaluated = min(config.eval.tasks, source.num_tasks(config.eval.split))
+        trained = max(tasks, config.rl.tasks) * config.rl.group_size
+        most = max(trained, evaluated * config.eval.samples)
+        most, recordings = -(-most // jax.process_count()), folder.recordings if folder else None
+        text = open_rollouts(model, source, config.rollout, devices, most, recordings)
+        self.limits, compiled = text.limits, None
+        if isinstance(text, HostedRollouts):
+            self._tokenized = text.tokenized
+            compiled = open_compiled(text.tokenized, config.rollout, devices)
+        self.rollouts = over_hosts(compiled or text)
+        self.callback(self.rollouts.close)
+
+    @property
+    def context_tokens(self) -> int:
+        """In a row and its prefix."""
+        return self.limits.max_tokens + (len(self.tokenized.prefix) if self.config.env else 0)
+
+    def score(self, episodes: Trajectory) -> Trajectory:
+        """With the rewards that RL trains on: the environment's, unless a judge changes them."""
+        return self.judge.score(episodes) if self.judge else episodes
+
+    def num_tasks(self, split: str) -> int:
+        return self.task_source.num_tasks(split) if self.task_source else 0
+
+    @property
+    def tokenized(self) -> TokenizedEnv:
+        """For the offline stages, which run an environment's episodes themselves."""
+        if self.task_source is None:
+            raise UserError("env is missing, and only training on files can do without one")
+        if not isinstance(self.task_source, EnvSpec):
+            raise UserError(
+                "with a harness, SFT and preferences learn from files: set sft.data or "
+                "preference.data. turnax convert-data makes them from recordings."
+            )
+        return self._tokenized

@@ -1,0 +1,64 @@
+"""A trained judge in an RL run, as the reward or as a gate on it. Evaluation never meets it."""
+
+from pathlib import Path
+
+import numpy as np
+
+from turnax.algos.trajectory import Trajectory
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.devices import Devices, replicate
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.metrics import Metrics
+from turnax.experiments.inference.scoring import Scorer
+from turnax.experiments.models.compute import on_devices
+from turnax.experiments.models.model import Model
+from turnax.experiments.models.weights import fingerprint
+from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.runs.policies import trained_policy
+from turnax.experiments.training.judge.verdicts import VerdictScorer, prompt_of, quality
+
+PROBABILITY = "reward/judge"  # among an episode's metrics, where evaluation would drop it
+_CUE = 32  # tokens, for the template to close a turn and open the next
+
+
+class Judge:
+    def __init__(self, config: Config, policy: Model, devices: Devices) -> None:
+        assert config.rl.judge
+        self._config = own = config.rl.judge
+        run = RunFolder(Path(own.name))
+        plan = run.config().plan
+        if run.checkpoints().find(None) != ("judge", plan.get("judge") or None):
+            raise UserError(f"rl.judge: {own.name} is not a finished run of algo=judge")
+        model, variables = trained_policy(run)
+        if not model.reads_like(policy):
+            raise UserError(
+                f"the judge {own.name} has another tokenizer or template than the policy"
+            )
+        self.checksum = int(fingerprint(variables)[:15], 16)
+        self._chat, self._variables = model.chat, replicate(variables, devices)
+        arch = on_devices(model, config, devices).arch
+        self._scorer = Scorer(arch, devices, config.micro_batch_tokens)
+
+    def score(self, episodes: Trajectory) -> Trajectory:
+        """As training sees them. The verifier's verdicts stay in the original."""
+        config, count = self._config, len(episodes.task)
+        examples = [prompt_of(self._chat, episodes, i) for i in range(count)]
+        scorer = VerdictScorer(self._chat, self._scorer, episodes.prefix, episodes.row_width + _CUE)
+        probabilities = scorer.probabilities(self._variables, examples)
+        passed = (probabilities >= config.threshold) & episodes.valid
+        last = np.maximum(episodes.num_turns - 1, 0)[:, None]
+        last_turn = np.arange(episodes.rewards.shape[1]) == last
+        metrics = episodes.metrics | {PROBABILITY: probabilities.astype(np.float32)}
+        if config.use == "reward":
+            rewards = (last_turn & passed[:, None]).astype(np.float32)
+            return episodes._replace(rewards=rewards, success=passed, metrics=metrics)
+        # Failing the gate never pays more than the reward would have.
+        refused = last_turn * np.minimum(episodes.returns, config.floor)[:, None]
+        rewards = np.where(passed[:, None], episodes.rewards, np.float32(refused))
+        metrics["reward/failed_gate/judge"] = (~passed).astype(np.float32)
+        success = episodes.success & passed  # or replay would reward it
+        return episodes._replace(rewards=rewards, success=success, metrics=metrics)
+
+    def against_verifier(self, scored: Trajectory, original: Trajectory) -> Metrics:
+        valid, threshold = original.valid, self._config.threshold
+        return quality(scored.metrics[PROBABILITY][valid], original.success[valid], threshold)

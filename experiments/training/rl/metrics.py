@@ -1,0 +1,62 @@
+"""The metrics of an RL step's rollouts. Those that evaluation shares are in rollout/outcomes.py."""
+
+import numpy as np
+
+from turnax.algos.trajectory import Trajectory
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.metrics import Metrics, mean, prefixed
+from turnax.experiments.rollout.failures import failure_shares
+from turnax.experiments.rollout.outcomes import outcomes_of, summarise
+from turnax.experiments.runs.episodes import EpisodeGroups
+from turnax.experiments.training.context import TrainContext
+from turnax.experiments.training.rl.batches import Batch, has_signal
+from turnax.experiments.training.rl.state import Evolved
+
+
+def summarise_rollouts(
+    context: TrainContext, original: Trajectory, first: Batch, evolved: Evolved
+) -> tuple[EpisodeGroups, Metrics]:
+    """Of a step's first draw, which is what any algorithm would have seen, so its figures compare.
+
+    `original` has the verifier's verdicts, where the batch may have a judge's.
+    """
+    size, judge = context.config.rl.group_size, context.judge
+    episodes = first.episodes._replace(success=original.success)
+    outcomes, sampled = outcomes_of(episodes, size), episodes.turn >= 0
+    metrics = _reward_metrics(*first, size) | prefixed("rollout", summarise(outcomes))
+    metrics |= prefixed("analysis/failures", failure_shares(outcomes))
+    metrics["rollout/entropy"] = mean(-episodes.logp[sampled & episodes.valid[:, None]])
+    if judge:
+        metrics |= prefixed("rollout/judge", judge.against_verifier(episodes, original))
+    if (followed := followed_token(context)) is not None:
+        uses = (sampled & (episodes.tokens == followed)).sum()
+        metrics["rollout/token/per_turn"] = uses / max(episodes.num_turns.sum(), 1)
+    kept = np.repeat(has_signal(first.advantages, size) | (not context.config.algo.resample), size)
+    return EpisodeGroups(episodes, size, first.advantages, episodes.valid & kept, evolved), metrics
+
+
+def followed_token(context: TrainContext) -> int | None:
+    if (text := context.config.monitor.token) is None:
+        return None
+    ids = context.model.chat.tokenizer.encode(text, add_special_tokens=False).ids
+    if len(ids) != 1:
+        raise UserError(f"monitor.token must be one token, and {text!r} is {len(ids)}")
+    return int(ids[0])
+
+
+def _reward_metrics(episodes: Trajectory, advantages: np.ndarray, group_size: int) -> Metrics:
+    columns = episodes.returns, episodes.success, episodes.valid
+    returns, success, valid = (x.reshape(-1, group_size) for x in columns)
+    signal = has_signal(advantages, group_size)[:, None]
+    idle = ~signal[:, 0]
+    lowest = returns.min(-1, where=valid, initial=np.inf, keepdims=True)
+    equal, counted = (returns == lowest).all(-1, where=valid), valid.any(-1)
+    return {
+        "rollout/reward/mean": mean(returns[valid]),
+        "rollout/reward/valid_mean": mean(returns[valid & signal]),
+        "rollout/reward/zero_frac": mean(returns[valid] == 0),
+        "analysis/zero_adv_groups": mean(equal[counted]),
+        "analysis/no_signal_groups": mean(idle[counted]),
+        "analysis/all_pass_groups": mean((idle & success.all(-1, where=valid))[counted]),
+        "analysis/all_fail_groups": mean((idle & ~success.any(-1, where=valid))[counted]),
+    }

@@ -1,0 +1,107 @@
+"""Replay of past successes, as far as the policy finds them neither familiar nor foreign."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from turnax.algos.policy.transformer import Variables
+from turnax.algos.trajectory import End, Trajectory
+from turnax.experiments.core import seeding
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.metrics import Metrics, mean
+from turnax.experiments.inference.scoring import trained_rows
+from turnax.experiments.training.context import TrainContext
+from turnax.experiments.training.rl.batches import Batch, join
+from turnax.experiments.training.rl.hooks import Hook
+from turnax.experiments.training.rl.state import RLState
+from turnax.experiments.training.stage import check_divides
+
+Buffer = dict[str, Any]  # a ring of rows, each with its prefix, and a count of all that were added
+
+
+class Replay(Hook):
+    def __init__(self, context: TrainContext) -> None:
+        self._context, self._config, rl = context, context.config.replay, context.config.rl
+        if self._config.episodes % (unit := rl.group_size * rl.minibatches):
+            raise UserError(
+                f"replay.episodes ({self._config.episodes}) must be a multiple of "
+                f"rl.group_size × rl.minibatches ({unit})"
+            )
+        rows = (rl.tasks * rl.group_size + self._config.episodes) // rl.minibatches
+        check_divides(rows, "with replay.episodes / rl.minibatches", context)
+
+    def init(self, state: RLState) -> RLState:
+        return dataclasses.replace(state, replay=self.empty())
+
+    def before_update(
+        self, state: RLState, batch: Batch, step: int
+    ) -> tuple[RLState, Batch, Metrics]:
+        assert state.replay is not None
+        seed, fresh = (self._context.config.seed, "rl", step), batch.episodes
+        past, metrics = self.draw(state.replay, state.train.variables, fresh.prefix, seed)
+        state = dataclasses.replace(state, replay=self.add(state.replay, fresh))
+        return state, join([batch, past]), metrics
+
+    def empty(self) -> Buffer:
+        tokens = np.zeros((self._config.capacity, self._context.context_tokens), np.int32)
+        return {"tokens": tokens, "turn": tokens - 1, "added": np.zeros((), np.int64)}
+
+    def add(self, buffer: Buffer, episodes: Trajectory) -> Buffer:
+        """One success from each group, so that easy tasks do not crowd out the rest."""
+        won = (episodes.success & episodes.valid).reshape(-1, self._context.config.rl.group_size)
+        chosen = episodes.take((np.arange(len(won)) * won.shape[1] + won.argmax(-1))[won.any(-1)])
+        tokens, turn, added = buffer["tokens"].copy(), buffer["turn"].copy(), int(buffer["added"])
+        prefix, rows = episodes.prefix, (-1, episodes.row_width)
+        for row, turns in zip(chosen.tokens.reshape(rows), chosen.turn.reshape(rows), strict=True):
+            if (turns >= 0).any():
+                slot, added = added % len(tokens), added + 1
+                tokens[slot] = np.append(prefix, row)
+                turn[slot] = np.append(np.full(len(prefix), -1), turns)
+        return {"tokens": tokens, "turn": turn, "added": np.asarray(added, np.int64)}
+
+    def draw(
+        self, buffer: Buffer, variables: Variables, prefix: np.ndarray, seed: seeding.Seed
+    ) -> tuple[Batch, Metrics]:
+        """Episodes as if the policy had just sampled them, and their advantages.
+
+        Turns whose perplexity is out of range are masked, as are rows that the buffer cannot fill.
+        """
+        config, size, start = self._config, self._config.episodes, len(prefix)
+        usable = (buffer["tokens"][:, :start] == prefix).all(-1) & (buffer["turn"] >= 0).any(-1)
+        drawn = seeding.generator(*seed, "replay").permutation(np.flatnonzero(usable))[:size]
+        index = np.pad(drawn, (0, size - len(drawn)))
+        tokens, turn = (buffer[name][index, start:] for name in ("tokens", "turn"))
+        turn[len(drawn) :] = -1
+        length = np.max((turn >= 0) * np.arange(1, turn.shape[1] + 1), -1, keepdims=True)
+        rows, temperature = trained_rows(prefix, tokens, turn), self._context.config.rl.temperature
+        logp = self._context.learner.score(variables, rows, temperature)
+
+        perplexity = turn_perplexities(logp, turn)
+        in_range = (config.min_perplexity <= perplexity) & (perplexity < config.max_perplexity)
+        kept = np.take_along_axis(in_range, np.maximum(turn, 0), 1) & (turn >= 0)
+        episodes = Trajectory(
+            prefix=prefix,
+            tokens=tokens,
+            length=length.astype(np.int32),
+            logp=np.where(kept, logp, 0),
+            turn=np.where(kept, turn, -1),
+            rewards=np.zeros((size, self._context.limits.max_turns), np.float32),
+            success=np.ones(size, bool),
+            end=np.full(size, End.FINISHED, np.int32),
+            task=np.full(size, -1, np.int32),
+            truncated_turns=np.zeros(size, np.int32),
+            metrics={},
+        )
+        metrics = {"replay/stored": int(usable.sum()), "replay/turns": int(in_range.sum())}
+        shares = {"replay/kept": mean(in_range[~np.isnan(perplexity)])}
+        return Batch(episodes, np.float32(config.advantage) * kept), metrics | shares
+
+
+def turn_perplexities(logp: np.ndarray, turn: np.ndarray) -> np.ndarray:
+    """`[rows, turns]`: exp of the mean of −logp over each turn's tokens, or NaN if it has none."""
+    nats, counts = np.zeros((2, len(turn), max(turn.max() + 1, 1)))
+    rows, positions = np.nonzero(turn >= 0)
+    np.add.at(nats, (rows, turn[rows, positions]), -logp[rows, positions])
+    np.add.at(counts, (rows, turn[rows, positions]), 1)
+    return np.asarray(np.exp(nats / np.where(counts, counts, np.nan)))

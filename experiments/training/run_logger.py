@@ -1,0 +1,57 @@
+"""What the first host writes as a run goes: metrics with alarms, and what the report shows."""
+
+import logging
+from collections.abc import Callable
+
+from turnax.algos.trajectory import Trajectory
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.files import write_text
+from turnax.experiments.core.metrics import Metrics
+from turnax.experiments.evaluation.checklist.entries import checklist
+from turnax.experiments.evaluation.evaluator import Evaluator
+from turnax.experiments.evaluation.metrics import lost_counts
+from turnax.experiments.models.chat import Chat
+from turnax.experiments.runs import episodes, evaluations
+from turnax.experiments.runs.alarms import AlarmMonitor
+from turnax.experiments.runs.checkpoints import Position
+from turnax.experiments.runs.episodes import EpisodeGroups
+from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.runs.formatting import truncation_note
+from turnax.experiments.runs.metrics_log import Row, read_metrics
+from turnax.experiments.runs.transcript import transcript
+
+_log = logging.getLogger(__name__)
+
+
+class RunLogger:
+    def __init__(
+        self, folder: RunFolder, config: Config, chat: Chat, log: Callable[[Row], None]
+    ) -> None:
+        self._run, self._config, self._chat, self._log = folder.path, config, chat, log
+        self._alarms = AlarmMonitor(read_metrics(self._run))  # a resumed run goes on where it was
+        self._evaluated_on, self._has_noted_truncation = folder.evaluated_on(), False
+
+    def log(self, at: Position, metrics: Metrics) -> None:
+        row, known = {"stage": at.stage, "step": at.step} | metrics, len(self._alarms.alarms)
+        self._log(row | self._alarms.see(row))
+        for alarm in list(self._alarms.alarms.values())[known:]:
+            _log.warning("%s: %s", "note" if alarm.kind == "mastery" else "alarm", alarm)
+        share = metrics.get("rollout/truncated_turns", metrics.get("eval/truncated_turns"))
+        if not self._has_noted_truncation and (note := truncation_note(share)):
+            self._has_noted_truncation = True
+            _log.warning("warning: at %s step %d, %s", *at, note)
+
+    def keep_evaluation(
+        self, at: Position, evaluator: Evaluator[Trajectory], trained: EpisodeGroups | None
+    ) -> None:
+        config = self._config
+        write_text(self._run / "episode.txt", transcript(self._chat, evaluator.episodes))
+        if config.monitor.groups:
+            held_out = EpisodeGroups(evaluator.episodes, config.eval.samples)
+            batches = ({"training": trained} if trained else {}) | {"evaluation": held_out}
+            episodes.write(self._run, at, self._chat, batches, config.monitor.groups)
+        result = {"format_version": evaluations.FORMAT_VERSION, "policy": str(at)}
+        result |= {"split": config.eval.split, "tasks": len(evaluator.request.tasks)}
+        result |= {"evaluated_on": self._evaluated_on, **lost_counts(evaluator.held_out)}
+        result |= {"checklist": checklist(evaluator, config.checklist, config.checklist.areas)}
+        evaluations.write(self._run, result, evaluations.DURING_TRAINING)

@@ -1,0 +1,110 @@
+"""Two processes on loopback, against one."""
+
+import io
+import os
+import socket
+import subprocess
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from support.models import relative_error
+from support.runs import TOY, TOYS, TURNAX, reproducible
+from turnax.experiments import evaluate, load_config, train
+from turnax.experiments.core import hosts
+from turnax.experiments.runs.checkpoints import Checkpoints, Position
+from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.runs.policies import trained_policy
+from turnax.experiments.training.stage import fresh_optimizer_state
+from turnax.scripts.cli import main
+
+RUN = ["game", f"env={TOYS}:Mortal", *TOY, "steps=4", "sft.steps=0", "checkpoint_every=1"]
+RUN += ["rl.tasks=3", "rl.minibatches=1", "eval.tasks=1"]  # shares of 1 and 2, and of 1 and none
+
+
+def on_two_hosts(out, second=(), environment=None):
+    """Gives each host's exit status and output."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--hosts", "2"]
+    command = [*TURNAX, "train", *RUN, "--out", out, *cluster, "--host-index"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [
+        subprocess.Popen([*command, "0"], **options),
+        subprocess.Popen([*command, "1", *second], env=os.environ | (environment or {}), **options),
+    ]
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], outputs
+
+
+def gradients(run):
+    """Adam's first moment: a weighted sum of every step's gradient."""
+    like = jax.eval_shape(fresh_optimizer_state, trained_policy(RunFolder(run))[1])
+    return optax.tree.get(Checkpoints(run, ["rl"]).read(Position("rl", 4), "optimizer", like), "mu")
+
+
+def test_two_hosts_train_what_one_does_and_resume_after_one_is_killed(tmp_path, monkeypatch):
+    one, two = tmp_path / "one", tmp_path / "two"
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    codes, outputs = on_two_hosts(two, environment={"DIE_WHEN": str(two / "checkpoints/rl-2")})
+    assert codes == [1, -9], outputs
+    assert "Start them all again to resume" in outputs[0]
+    assert [row["step"] for row in reproducible(two)] == [0, 1, 2]
+
+    codes, outputs = on_two_hosts(two)
+    assert codes == [0, 0], outputs
+    assert ["rl step 4: success" in output for output in outputs] == [True, False]
+    assert len(RunFolder(two).info()["devices"]) == 2
+    assert not list(tmp_path.glob("compiled/*"))  # a resume that loaded from it could hang
+
+    train(load_config(RUN[0], [*RUN[1:], "devices=2"]), one, progress=False)
+    assert relative_error(gradients(two), gradients(one)) < 1e-5
+    for row, expected in zip(reproducible(two), reproducible(one), strict=True):
+        numbers = {name: x for name, x in expected.items() if isinstance(x, float)}
+        assert row == expected | {
+            n: pytest.approx(x, rel=1e-4, abs=1e-5) for n, x in numbers.items()
+        }
+    assert evaluate(two, ["checklist.areas=[]"]) == evaluate(one, ["checklist.areas=[]"])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "message"),
+    [(["seed=1"], "hosts 0 and 1 differ in seed"), ([], "is not a run folder")],
+)
+def test_a_mistake_on_one_host_stops_both(tmp_path, theirs, message):
+    if not theirs:
+        (tmp_path / "notes.txt").touch()
+    codes, outputs = on_two_hosts(tmp_path, second=theirs)
+    assert codes == [2, 2], outputs
+    assert all(message in output and "Traceback" not in output for output in outputs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--coordinator", "localhost"], "must be HOST:PORT"),
+        (["--hosts", "2", "--host-index", "2"], "must be from 0 to 1"),
+    ],
+)
+def test_bad_cluster_flags_are_explained(tmp_path, capsys, flags, message):
+    assert main(["train", "game", "--out", str(tmp_path), *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_hosts_exchange_json_and_arrays_and_nothing_that_runs():
+    sent = {"value": [np.arange(6, dtype=np.int8).reshape(2, 3), {"é\n": np.float32(0.5)}, None]}
+    array, *rest = hosts.decode(hosts.encode(sent) + b"  ")["value"]
+    assert (array.tolist(), array.dtype, rest) == (
+        [[0, 1, 2], [3, 4, 5]],
+        "int8",
+        sent["value"][1:],
+    )
+    np.save(pickled := io.BytesIO(), np.array([{}]))
+    with pytest.raises(ValueError, match="allow_pickle"):
+        hosts.decode(hosts.encode({"value": array}).split(b"\n")[0] + b"\n" + pickled.getvalue())

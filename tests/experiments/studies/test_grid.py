@@ -1,0 +1,58 @@
+import pytest
+
+from turnax.experiments import UserError, load_config
+from turnax.experiments.studies.sweeps.grid import read_sweep
+
+GAME = {"extends": "game"}
+
+
+def test_a_point_is_the_config_that_train_would_load():
+    grid = {"algo": ["grpo", "cispo"], "rl": {"learning_rate": [1e-4, 1e-3]}}
+    arms = {"plain": None, "long": {"extends": "game-grpo", "rl.epochs": 2}}
+    points = read_sweep(GAME | {"grid": grid, "arms": arms, "seeds": [3, 7]}, ["steps=9"])
+    assert [point.config.seed for point in points] == [3] * 8 + [7] * 8
+    assert points[-1].name == "long,algo=cispo,rl.learning_rate=0.001,seed=7"
+    alone = "algo=cispo", "rl.learning_rate=1e-3", "rl.epochs=2", "seed=7", "steps=9"
+    assert points[-1].config == load_config("game-grpo", alone)
+
+
+def test_the_files_settings_reach_every_value_of_a_swept_name():
+    points = read_sweep(
+        GAME | {"algo": {"name": "grpo", "eps_high": 0.3}, "grid": {"algo": ["grpo", "rloo"]}}
+    )
+    assert [point.config.algo.options["eps_high"] for point in points] == [0.3, 0.3]
+
+
+def test_paths_are_beside_the_file_and_names_are_safe_and_distinct(tmp_path):
+    for name in ("a b.jsonl", "a_b.jsonl"):
+        (tmp_path / name).touch()
+    file = tmp_path / "sweep.yaml"
+    file.write_text("extends: game\narms: {..: {}}\ngrid: {sft.data: [a b.jsonl, a_b.jsonl, ../x]}")
+    points = read_sweep(file)
+    assert points[0].config.sft.data == str(tmp_path / "a b.jsonl")
+    assert len({(tmp_path / point.name).resolve() for point in points}) == 3
+    assert {(tmp_path / point.name).resolve().parent for point in points} == {tmp_path}
+
+
+@pytest.mark.parametrize(
+    ("given", "overrides", "message"),
+    [
+        ({}, [], "nothing to sweep"),
+        ({"grid": {"algo": ["grpo", "rlo"]}, "seeds": 3}, [], "seed=0 and 2 more: .*mean 'rloo'"),
+        ({"grid": {"rl.task": [1]}}, [], "Did you mean 'rl.tasks'"),
+        ({"grid": {"algo": "grpo"}}, [], "must be a list"),
+        ({"grid": {"algo": []}}, [], "must be a list"),
+        ({"grid": ["algo"]}, [], "must give each key a list"),
+        ({"arms": ["a"]}, [], "must give each name its keys"),
+        ({"seeds": True}, [], "seeds must be"),
+        ({"seeds": [1, 1]}, [], "comes twice"),
+        ({"seeds": [-1]}, [], "seed cannot be -1"),
+        ({"seeds": 2, "grid": {"seed": [1]}}, [], "not both"),
+        ({"seeds": 101, "grid": {"steps": list(range(100))}}, [], "10,100 points"),
+        ({"grid": {"algo": ["grpo", "rloo"]}}, ["algo=cispo"], "is swept"),
+        ({"grid": {"steps": [1]}, "arms": {"a": {"steps": 2}}}, [], "and by the arm a"),
+    ],
+)
+def test_mistakes(given, overrides, message):
+    with pytest.raises(UserError, match=message):
+        read_sweep(GAME | given, overrides)

@@ -1,0 +1,41 @@
+"""That each check passes, and that it fails when what it checks is broken."""
+
+import json
+
+from turnax.experiments.core.devices import choose_devices
+from turnax.experiments.studies.selftest import checks, running
+from turnax.experiments.training.learner import Learner
+from turnax.scripts.cli import main
+
+
+def passes(check):
+    return all(error.value <= error.limit for error in check(choose_devices(2)))
+
+
+def test_a_kernel_that_ignores_the_prefix_fails(monkeypatch):
+    assert passes(checks.attention)
+    attend = checks.attend
+    monkeypatch.setattr(
+        checks, "attend", lambda q, own, view, _, how: attend(q, own, view, None, how)
+    )
+    assert not passes(checks.attention)
+
+
+def test_a_trainer_that_ignores_the_temperature_fails(monkeypatch):
+    score = Learner.score
+    monkeypatch.setattr(Learner, "score", lambda self, weights, rows, _: score(self, weights, rows))
+    assert not passes(checks.sampler)
+
+
+def test_the_command_goes_on_after_a_failure_and_exits_1(monkeypatch, capsys):
+    def crash(devices):
+        raise RuntimeError("no driver")
+
+    figures = {"step_seconds": 2.0, "recompile_seconds": 0}
+    monkeypatch.setattr(running, "measure", lambda *_: figures)
+    monkeypatch.setattr(running, "CHECKS", {"broken": crash, "gradient": checks.gradient})
+    assert main(["selftest", "--json"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    assert [check["passed"] for check in result["checks"]] == [False, True, True]
+    assert result["checks"][0]["detail"] == "RuntimeError: no driver"
+    assert result["speed"]["step_seconds"] == 2
