@@ -1,13 +1,15 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from support.episodes import demonstrate
-from support.runs import TOY
+from support.runs import QUICK, TOY
 from turnax.experiments import check_env, load_config, train
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import all_keys
+from turnax.scripts.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -60,3 +62,17 @@ def test_the_examples_of_a_users_environment_and_advantage_train(examples):
     rows = train(load_config("guess.yaml", overrides), "run", progress=False)
     assert 2 < rows[-1]["rollout/turns/mean"] <= 3
     assert "rollout/metrics/digits" in rows[-1]
+
+
+def test_the_tutorials_commands_run_at_a_small_size(examples, capsys):
+    blocks = re.findall(r"```bash\n(.*?)```", PAGES[ROOT / "docs/tutorial.md"], re.DOTALL)
+    demo = re.search(r"\ndemo:.*\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text())[1]
+    lines = "".join(blocks).replace("make demo", demo).splitlines()
+    commands = [shlex.split(line)[1:] for line in lines if not line.startswith("source ")]
+    Path("sweep.yaml").write_text(Path("sweep.yaml").read_text().replace("seeds: 5", "seeds: 2"))
+    for command in commands:
+        small = {"train": ["steps=2"], "sweep": ["steps=2", "sft.steps=2", "--workers", "0"]}
+        small = QUICK if command == ["train", "game"] else small.get(command[0], [])
+        assert main([*command, *small]) == 0, command
+    assert "| weighted REINFORCE | 2 |" in capsys.readouterr().out
+    assert all(map(Path.exists, map(Path, ["runs/game/report.html", "runs/plots/curves.png"])))
