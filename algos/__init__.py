@@ -2,15 +2,25 @@
 
 from turnax.algos.advantages import (
     analytic_passk_advantages,
+    gigpo_advantages,
     grpo_advantages,
     passk_advantages,
     rloo_advantages,
     turn_advantages,
 )
 from turnax.algos.curriculum import CurriculumState, init_curriculum, record_outcomes, select_tasks
-from turnax.algos.losses import cispo_loss, clipped_loss, gspo_loss, kl_penalty
+from turnax.algos.losses import (
+    cispo_loss,
+    clipped_loss,
+    dppo_loss,
+    gspo_loss,
+    kl_penalty,
+    sapo_loss,
+    value_loss,
+)
 from turnax.algos.preferences import dmpo_loss, dpo_loss
 from turnax.algos.reductions import aggregate
+from turnax.algos.returns import gae_advantages, whiten
 
 __all__ = [
     "CurriculumState",
@@ -20,6 +30,9 @@ __all__ = [
     "clipped_loss",
     "dmpo_loss",
     "dpo_loss",
+    "dppo_loss",
+    "gae_advantages",
+    "gigpo_advantages",
     "grpo_advantages",
     "gspo_loss",
     "init_curriculum",
@@ -27,6 +40,9 @@ __all__ = [
     "passk_advantages",
     "record_outcomes",
     "rloo_advantages",
+    "sapo_loss",
     "select_tasks",
     "turn_advantages",
+    "value_loss",
+    "whiten",
 ]

@@ -1,15 +1,19 @@
 """Advantages: how much better each rollout did than the others of its group.
 
 Rewards are `[groups, G]`. `valid` marks the rollouts that count. The rest (lost to an
-environment error, say) enter no statistic and get an advantage of 0.
+environment error, say) enter no statistic and get an advantage of 0. A function gets
+the inputs that its parameters name, and `INPUTS` in algorithms.py lists those on offer.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from turnax.algos.returns import discounted_returns, gae_advantages, whiten
 
 
 def grpo_advantages(
@@ -99,13 +103,83 @@ def turn_advantages(
     return jnp.moveaxis(advantages, 0, -1)
 
 
-# What `algo.advantage` may name. A function that is added here needs no other change.
-ADVANTAGES: dict[str, Callable[..., jax.Array]] = {
+def gigpo_advantages(
+    turn_rewards: ArrayLike,
+    states: ArrayLike,
+    *,
+    gamma: ArrayLike = 0.95,
+    step_weight: ArrayLike = 1.0,
+    normalize_std: bool = True,
+    eps: ArrayLike = 1e-6,
+    weight_by_turns: bool = False,
+) -> jax.Array:
+    """GiGPO (arXiv 2505.10978): A_episode + step_weight A_step, all `[groups, G, turns]`.
+
+    A_episode is GRPO's. A_step compares a turn's discounted return with those of all the group's
+    turns that began in the same state. `states` is −1 after an episode's end. The authors' code
+    counts an episode once for each of its turns in A_episode, as `weight_by_turns` does.
+    """
+    turn_rewards, states = jnp.asarray(turn_rewards), jnp.asarray(states)
+    chex.assert_rank(turn_rewards, 3)
+    chex.assert_equal_shape([turn_rewards, states])
+    live = states >= 0
+    rewards = jnp.where(live, turn_rewards, 0).astype(jnp.result_type(turn_rewards, float))
+
+    def relative(values: jax.Array, labels: jax.Array, counts: jax.Array) -> jax.Array:
+        """Each of one group's values against those that have its label."""
+        first = jnp.searchsorted(jnp.sort(labels), labels)
+
+        def total(x: jax.Array) -> jax.Array:
+            return jnp.zeros_like(values).at[first].add(x * counts)[first]
+
+        # Shifted by one of them, as in `_centred`, so that equal values give exactly 0.
+        best = (
+            jnp.full_like(values, -jnp.inf).at[first].max(jnp.where(counts > 0, values, -jnp.inf))
+        )
+        shifted, size = jnp.where(counts > 0, values - best[first], 0), total(jnp.ones_like(values))
+        centred = shifted - _divide(total(shifted), size)
+        std = jnp.sqrt(_divide(total(jnp.square(centred)), size - 1))
+        return _divide(centred, std + eps) if normalize_std else centred
+
+    totals = jnp.sort(rewards).sum(-1)  # sorted, so that the order of turns cannot round it
+    counts = live.sum(-1) if weight_by_turns else live.any(-1)
+    episode = jax.vmap(relative)(totals, jnp.zeros_like(states[..., 0]), counts)
+    turns = (x.reshape(len(x), -1) for x in (discounted_returns(rewards, gamma), states, live))
+    step = jax.vmap(relative)(*turns).reshape(states.shape)
+    return jnp.where(live, episode[..., None] + step_weight * step, 0).astype(rewards.dtype)
+
+
+def ppo_advantages(
+    token_rewards: jax.Array,
+    values: jax.Array,
+    mask: jax.Array,
+    *,
+    gamma: ArrayLike = 1.0,
+    lam: ArrayLike = 0.95,
+    whitening: bool = True,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """PPO (arXiv 1707.06347): GAE, whitened over the batch. The value head learns the `returns`."""
+    advantages, returns = gae_advantages(token_rewards, values, mask, gamma=gamma, lam=lam)
+    return whiten(advantages, mask) if whitening else advantages, {"returns": returns}
+
+
+def distillation_advantages(
+    teacher_logp: jax.Array, sampler_logp: jax.Array
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """On-policy distillation: minus a sample of KL(student ‖ teacher), at each sampled token."""
+    return teacher_logp - sampler_logp, {"teacher_kl": sampler_logp - teacher_logp}
+
+
+# What `algo.advantage` may name.
+ADVANTAGES: dict[str, Callable[..., Any]] = {
     "grpo": grpo_advantages,
     "rloo": rloo_advantages,
     "passk": passk_advantages,
     "analytic_passk": analytic_passk_advantages,
     "turn": turn_advantages,
+    "gigpo": gigpo_advantages,
+    "gae": ppo_advantages,
+    "distill": distillation_advantages,
 }
 
 

@@ -1,6 +1,7 @@
 """Algorithms by name. An online one is an advantage, a per-token loss and a reduction.
 
-Those three are its parts. Each is a function, whose keywords are keys of a config's `algo` section.
+Those are its parts, and it may add a task selector. Each is a function, whose
+parameters name the inputs that it needs, and whose other keywords are keys of a config's `algo`.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,11 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "gspo": _GRPO | {"loss": "gspo", "reduction": "seq-mean-token-mean"},
     "dr_grpo": _GRPO | {"normalize_std": False, "reduction": "seq-mean-token-sum-norm"},
     "dapo": _GRPO | {"eps_high": 0.28, "resample": 3},
+    "gigpo": _GRPO | {"advantage": "gigpo"},
+    "ppo": _GRPO | {"advantage": "gae"},
+    "sapo": _GRPO | {"loss": "sapo", "reduction": "seq-mean-token-mean"},
+    "dppo": _GRPO | {"loss": "dppo"},
+    "distill": _GRPO | {"advantage": "distill"},
     "dpo": {"loss": "dpo"},
     "dmpo": {"loss": "dmpo"},
     "sft": {},
@@ -31,8 +37,33 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
 
 # By stage, and then by the key that names the part.
 PARTS: dict[str, dict[str, dict[str, Any]]] = {
-    "rl": {"advantage": ADVANTAGES, "loss": LOSSES, "reduction": REDUCTIONS},
+    "rl": {"advantage": ADVANTAGES, "loss": LOSSES, "reduction": REDUCTIONS, "selector": {}},
     "preference": {"loss": PAIR_LOSSES},
     "sft": {},
     "judge": {},
+}
+
+# What a part may ask for, by naming a parameter. docs/plugins.md describes them.
+EPISODE_INPUTS = "rewards", "success", "valid", "metrics"
+TURN_INPUTS = "turn_rewards", "turn_lengths", "states"
+TOKEN_INPUTS = "token_rewards", "mask", "values", "sampler_logp", "teacher_logp"
+INPUTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "rl": {
+        "advantage": (*EPISODE_INPUTS, *TURN_INPUTS, *TOKEN_INPUTS),
+        "loss": (
+            "logp",
+            "old_logp",
+            "advantages",
+            "mask",
+            "entropy",
+            "ref_logp",
+            "sampler_logp",
+            "turn",
+        ),
+        "reduction": ("per_token", "mask"),
+        "selector": ("pass_rates", "trials", "key", "state", "size", "step"),
+    },
+    "preference": {
+        "loss": ("chosen_logratio", "rejected_logratio", "chosen_turn", "rejected_turn")
+    },
 }

@@ -10,6 +10,7 @@ from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import KV, View
 from turnax.algos.policy.head import token_logprobs
 from turnax.algos.policy.transformer import Inputs, Variables, forward, unembedding
+from turnax.algos.policy.value_head import VALUE_HEAD, predict_values
 
 
 class Scores(NamedTuple):
@@ -17,6 +18,7 @@ class Scores(NamedTuple):
 
     logp: jax.Array
     entropy: jax.Array
+    value: jax.Array | None = None  # before the token, if the weights have a value head
 
 
 def tree_scores(
@@ -26,13 +28,16 @@ def tree_scores(
     packed: Packed,
     index: jax.Array,
     temperature: jax.Array,
+    trains_entropy: bool = False,
 ) -> tuple[jax.Array, Scores]:
     """Runs micro-batch `index`. Returns which rows it holds, and their scores."""
     tree = jax.tree.map(lambda x: x[index], packed.trees)
     hidden, _ = forward(arch, variables, _inputs(tree), prefix)
-    hidden = hidden.reshape(-1, arch.width)[tree.source] / temperature
+    hidden, targets = hidden.reshape(-1, arch.width)[tree.source], (tree.target, tree.num_targets)
     table = unembedding(arch, variables)
-    scores = token_logprobs(hidden, table, tree.target, tree.num_targets, arch.compute)
+    scores = [*token_logprobs(hidden / temperature, table, *targets, arch.compute, trains_entropy)]
+    if VALUE_HEAD in variables:
+        scores.append(predict_values(variables[VALUE_HEAD], hidden))
     where = jnp.take(packed.target_index, tree.rows, axis=0, fill_value=0)
     return tree.rows, Scores(*(x[where] for x in scores))
 

@@ -78,12 +78,69 @@ def gspo_loss(
     return _pessimistic(ratio, _per_token(advantages, ratio), eps_low, eps_high)
 
 
-# What `algo.loss` may name. A function that is added here needs no other change.
+def sapo_loss(
+    logp: ArrayLike,
+    old_logp: ArrayLike,
+    advantages: ArrayLike,
+    *,
+    tau_pos: ArrayLike = 1.0,
+    tau_neg: ArrayLike = 1.05,
+) -> jax.Array:
+    """SAPO (arXiv 2511.20347): −A (4/τ) σ(τ (ρ − 1)), a smooth gate in place of the clip.
+
+    τ is `tau_pos` where A > 0, and `tau_neg` elsewhere.
+    """
+    ratio = importance_ratio(logp, old_logp)
+    advantages = _per_token(advantages, ratio)
+    tau = jnp.where(advantages > 0, tau_pos, tau_neg).astype(ratio.dtype)
+    return -advantages * 4 / tau * jax.nn.sigmoid(tau * (ratio - 1))
+
+
+def dppo_loss(
+    logp: ArrayLike,
+    old_logp: ArrayLike,
+    advantages: ArrayLike,
+    *,
+    delta_low: ArrayLike = 0.15,
+    delta_high: ArrayLike = 0.15,
+    weight_max: ArrayLike | None = 20.0,
+) -> jax.Array:
+    """DPPO (arXiv 2602.04879) with total variation: CISPO's loss inside a trust region.
+
+    A token is dropped once its probability has moved by more than delta in the way that A pushes.
+    """
+    loss = cispo_loss(logp, old_logp, advantages, weight_max=weight_max)
+    moved, rises = jnp.exp(logp) - jnp.exp(old_logp), _per_token(advantages, loss) > 0
+    return jnp.where(jnp.where(rises, moved > delta_high, -moved > delta_low), 0, loss)
+
+
+# What `algo.loss` may name.
 LOSSES: dict[str, Callable[..., jax.Array]] = {
     "clipped": clipped_loss,
     "cispo": cispo_loss,
     "gspo": gspo_loss,
+    "sapo": sapo_loss,
+    "dppo": dppo_loss,
 }
+
+
+def value_loss(
+    values: ArrayLike, old_values: ArrayLike, returns: ArrayLike, *, clip: ArrayLike | None = 0.2
+) -> jax.Array:
+    """PPO's critic: ½ max((V − R)², (clip(V, V_old − clip, V_old + clip) − R)²). Only V learns."""
+    values, old, returns = map(jnp.asarray, (values, old_values, returns))
+    chex.assert_equal_shape([values, old, returns])
+    old, returns = stop_gradient((old, returns))
+    near = values if clip is None else jnp.clip(values, old - clip, old + clip)
+    plain, clipped = jnp.square(values - returns), jnp.square(near - returns)
+    return jnp.where(clipped > plain, clipped, plain) / 2
+
+
+def truncated_importance_weight(
+    old_logp: ArrayLike, sampler_logp: ArrayLike, cap: ArrayLike = 2.0
+) -> jax.Array:
+    """sg(min(exp(o − s), cap)), which corrects for a sampler whose log-probs s are not quite o."""
+    return stop_gradient(jnp.minimum(importance_ratio(old_logp, sampler_logp), cap))
 
 
 def kl_penalty(logp: ArrayLike, ref_logp: ArrayLike, *, estimator: KLEstimator = "k2") -> jax.Array:

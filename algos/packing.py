@@ -17,9 +17,9 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    nodes: int  # tokens in a micro-batch: whole blocks, and enough for `together` full rows
+    nodes: int  # tokens in a micro-batch: whole blocks, and enough for `rows_per_example` full rows
     block: int  # tokens that attend as one block
-    together: int = 1  # this many neighbouring rows stay in one micro-batch, as a pair must
+    rows_per_example: int = 1  # this many neighbouring rows stay in one micro-batch, as a pair must
     most_rows: int | None = None  # that have a trained token; by default all may
 
     def __post_init__(self) -> None:
@@ -50,23 +50,25 @@ class Packed(NamedTuple):
 def pack(tokens: np.ndarray, trained: np.ndarray, packing: Packing) -> Packed:
     """Packs `[rows, T]` tokens, each row as far as its last `trained` token."""
     rows, width = tokens.shape
-    together = packing.together
+    rows_per_example = packing.rows_per_example
     if trained[:, 0].any():
         raise ValueError("a row's first token has no context here and cannot be trained")
-    if packing.nodes < together * width:
-        raise ValueError(f"{packing.nodes} nodes cannot hold {together} rows of {width} tokens")
+    if packing.nodes < rows_per_example * width:
+        raise ValueError(
+            f"{packing.nodes} nodes cannot hold {rows_per_example} rows of {width} tokens"
+        )
     length = np.max(trained * np.arange(1, width + 1, dtype=np.int32), axis=1)
     tokens = np.where(np.arange(width) < length[:, None], tokens, -1).astype(np.int32)
 
-    units = np.arange(rows).reshape(-1, together)
+    units = np.arange(rows).reshape(-1, rows_per_example)
     units = units[length[units].any(1)]
     as_bytes = tokens[units[:, 0]].view(f"V{4 * width}").ravel()
     order = units[np.argsort(as_bytes, kind="stable")].ravel()
     same = (tokens[order] == np.roll(tokens[order], 1, axis=0)) & (tokens[order] >= 0)
     shared = np.logical_and.accumulate(same, axis=1).sum(1)
 
-    max_rows = min(rows, max(packing.nodes // 8 // together, 1) * together)
-    sure_to_fit = min(max_rows, packing.nodes // (together * width) * together)
+    max_rows = min(rows, max(packing.nodes // 8 // rows_per_example, 1) * rows_per_example)
+    sure_to_fit = min(max_rows, packing.nodes // (rows_per_example * width) * rows_per_example)
     blank = _blank_tree(packing, width, max_rows, rows)
     most_trees = -(-(packing.most_rows or rows) // sure_to_fit)
     trees = Tree(*(np.repeat(x[None], most_trees, axis=0) for x in blank))
@@ -94,7 +96,7 @@ def _split(
         window = slice(start, start + max_rows)
         nodes = np.cumsum(length[window] - shared[window]) + shared[start]
         size = int(np.searchsorted(nodes, packing.nodes, side="right"))
-        size -= size % packing.together
+        size -= size % packing.rows_per_example
         yield slice(start, start + size)
         start += size
 

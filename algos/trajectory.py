@@ -38,6 +38,8 @@ class Trajectory(NamedTuple):
     task: np.ndarray  # [episodes]
     truncated_turns: np.ndarray  # [episodes] how many of its turns a token limit cut short
     metrics: dict[str, np.ndarray]  # [episodes] each; NaN where an episode did not report one
+    # [episodes, turns] if asked for: equal where turns of a group began alike; −1 after the end
+    states: np.ndarray | None = None
 
     @property
     def valid(self) -> np.ndarray:
@@ -78,7 +80,9 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
     def episodes(part: Trajectory) -> Trajectory:
         absent = np.full(len(part.task), np.nan, np.float32)
         metrics = {name: part.metrics.get(name, absent) for name in names}
-        return _widened(part, rows, len(prefix))._replace(prefix=np.zeros(0), metrics=metrics)
+        states = None if any(x.states is None for x in parts) else part.states
+        wide = _widened(part, rows, len(prefix))
+        return wide._replace(prefix=np.zeros(0), metrics=metrics, states=states)
 
     joined: Trajectory = jax.tree.map(lambda *x: np.concatenate(x), *map(episodes, parts))
     return joined._replace(prefix=prefix)

@@ -18,6 +18,7 @@ from turnax.algos.packing import Packed
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import KV
 from turnax.algos.policy.transformer import Variables, encode_prefix
+from turnax.algos.policy.value_head import VALUE_HEAD
 from turnax.algos.reductions import safe_ratio
 
 AXIS = "devices"
@@ -31,8 +32,13 @@ class TrainState(NamedTuple):
     opt_state: Any
 
     @property
+    def policy(self) -> Variables:
+        """What is trained, less any value head."""
+        return {name: tree for name, tree in self.trained.items() if name != VALUE_HEAD}
+
+    @property
     def variables(self) -> Variables:
-        return self.frozen | self.trained
+        return self.frozen | self.policy
 
 
 class Optimizer(NamedTuple):
@@ -43,6 +49,7 @@ class Optimizer(NamedTuple):
     max_grad_norm: float = 1.0
     b1: float = 0.9
     b2: float = 0.99
+    value_head_factor: float = 1.0  # on the learning rate, since a new head has far to go
 
     def transformation(self) -> optax.GradientTransformation:
         return optax.chain(
@@ -51,21 +58,25 @@ class Optimizer(NamedTuple):
         )
 
 
-class Batch(NamedTuple):
+class UpdateBatch(NamedTuple):
     prefix: jax.Array  # [P] tokens
     packed: Packed  # may leave out rows whose gradient is zero
     targets: Targets  # of all episodes, each with its rows end to end
     temperature: jax.Array  # []
 
-    def by_row(self, x: jax.Array) -> jax.Array:
-        return x.reshape(self.packed.target_index.shape)
+    def by_row(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.reshape(self.packed.target_index.shape), tree)
 
-    def by_episode(self, x: jax.Array) -> jax.Array:
-        return x.reshape(self.targets.turn.shape)
+    def by_episode(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.reshape(self.targets.turn.shape), tree)
 
 
 def update(
-    arch: Architecture, state: TrainState, batch: Batch, objective: Objective, optimizer: Optimizer
+    arch: Architecture,
+    state: TrainState,
+    batch: UpdateBatch,
+    objective: Objective,
+    optimizer: Optimizer,
 ) -> tuple[TrainState, Metrics]:
     """One optimiser step. A non-finite gradient leaves the state as it was, and sets `skipped`."""
     grads, metrics = gradient(arch, state, batch, objective)
@@ -73,7 +84,10 @@ def update(
     finite = jnp.isfinite(norm)
 
     def step(trained: Variables, opt_state: Any) -> tuple[Any, Any]:
+        changes: Any
         changes, opt_state = optimizer.transformation().update(grads, opt_state, trained)
+        if VALUE_HEAD in changes:
+            changes[VALUE_HEAD] = optax.tree.scale(optimizer.value_head_factor, changes[VALUE_HEAD])
         return optax.apply_updates(trained, changes), opt_state
 
     # A branch, since choosing between two results would hold the whole state twice.
@@ -83,13 +97,13 @@ def update(
 
 
 def gradient(
-    arch: Architecture, state: TrainState, batch: Batch, objective: Objective
+    arch: Architecture, state: TrainState, batch: UpdateBatch, objective: Objective
 ) -> tuple[Variables, Metrics]:
     """The whole batch's gradient, however it is cut into devices and micro-batches."""
     chex.assert_equal_shape(jax.tree.leaves(batch.targets))
     trained, frozen = _per_device((state.trained, state.frozen))
-    nothing = batch.by_episode(_no_scores(batch).logp)
-    count = jax.lax.psum(objective.loss(nothing, batch.targets)[1], AXIS)
+    no_scores = _no_scores(batch, trained)
+    count = jax.lax.psum(objective.loss(batch.by_episode(no_scores), batch.targets)[1], AXIS)
     total_of = _share_of_total(arch, frozen | trained, batch, objective)
 
     # The prefix runs once. Micro-batches add up the gradient of its keys and values, and that sum
@@ -100,8 +114,9 @@ def gradient(
 
     def part_of_loss(inputs: tuple[Variables, KV | None], index: jax.Array) -> tuple[Any, Any]:
         variables, prefix = frozen | inputs[0], inputs[1]
-        rows, scores = tree_scores(arch, variables, prefix, batch.packed, index, batch.temperature)
-        return safe_ratio(total_of(rows, scores.logp), count), (rows, scores)
+        where = batch.packed, index, batch.temperature, objective.trains_entropy
+        rows, scores = tree_scores(arch, variables, prefix, *where)
+        return safe_ratio(total_of(rows, scores), count), (rows, scores)
 
     def accumulate(index: jax.Array, carry: tuple[Any, Scores]) -> tuple[Any, Scores]:
         totals, all_scores = carry
@@ -111,52 +126,55 @@ def gradient(
 
     zeros = _per_device(jnp.zeros(())), optax.tree.zeros_like((trained, prefix))
     (loss, (grads, d_prefix)), scores = jax.lax.fori_loop(
-        0, batch.packed.num_trees, accumulate, (zeros, _no_scores(batch))
+        0, batch.packed.num_trees, accumulate, (zeros, no_scores)
     )
     loss, grads = jax.lax.psum((loss, optax.tree.add(grads, *through_prefix(d_prefix))), AXIS)
 
     packed = jnp.zeros_like(scores.logp, bool).at[batch.packed.trees.rows].set(True)
-    scores = Scores(*map(batch.by_episode, scores))
+    scores = batch.by_episode(scores)
     turn = jnp.where(batch.by_episode(packed), batch.targets.turn, -1)
     targets = batch.targets._replace(turn=turn)
-    measured = objective.measure(jnp.where(targets.mask, scores.logp, 0), targets)
+    measured = objective.measure(_masked(scores, targets), targets)
     return grads, {"loss": loss} | _reduce(measured | {"entropy": (scores.entropy, targets.mask)})
 
 
-def score(arch: Architecture, variables: Variables, batch: Batch) -> jax.Array:
-    """The log-probs of the batch's trained tokens, with no gradient, and 0 elsewhere."""
+def score(arch: Architecture, variables: Variables, batch: UpdateBatch) -> Scores:
+    """The scores of the batch's trained tokens, with no gradient, and 0 elsewhere."""
     prefix = encode_prefix(arch, variables, batch.prefix)
 
     def add(index: jax.Array, scores: Scores) -> Scores:
         part = tree_scores(arch, variables, prefix, batch.packed, index, batch.temperature)
         return _put(scores, *part)
 
-    scores = jax.lax.fori_loop(0, batch.packed.num_trees, add, _no_scores(batch))
-    return jnp.where(batch.targets.mask, batch.by_episode(scores.logp), 0)
+    scores = jax.lax.fori_loop(0, batch.packed.num_trees, add, _no_scores(batch, variables))
+    return _masked(batch.by_episode(scores), batch.targets)
 
 
 def _share_of_total(
-    arch: Architecture, variables: Variables, batch: Batch, objective: Objective
-) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """A micro-batch's share of the loss's total, from which rows it holds and their log-probs.
+    arch: Architecture, variables: Variables, batch: UpdateBatch, objective: Objective
+) -> Callable[[jax.Array, Scores], jax.Array]:
+    """A micro-batch's share of the loss's total, from which rows it holds and their scores.
 
     The rows of a split episode may be in several micro-batches, and a loss such as GSPO's reads
-    them all. So a forward pass comes first, and each row gets the loss's tangent there.
+    them all. So a forward pass comes first, and each row gets its part of the loss's gradient.
     """
 
-    def of_whole_episodes(rows: jax.Array, logp: jax.Array) -> jax.Array:
+    def of_whole_episodes(rows: jax.Array, scores: Scores) -> jax.Array:
         targets = _take(batch.targets, rows)
-        return objective.loss(jnp.where(targets.mask, logp, 0), targets)[0]
+        return objective.loss(_masked(scores, targets), targets)[0]
 
     if batch.targets.turn.shape == batch.packed.target_index.shape:
         return of_whole_episodes
-    tangent = jax.value_and_grad(lambda logp: objective.loss(logp, batch.targets)[0])
-    total, slope = tangent(score(arch, variables, batch))
-    slope = batch.by_row(jnp.where(batch.targets.mask, slope, 0))
+    loss_and_grad = jax.value_and_grad(lambda scores: objective.loss(scores, batch.targets)[0])
+    total, d_scores = loss_and_grad(score(arch, variables, batch))
+    d_scores = batch.by_row(_masked(d_scores, batch.targets))
 
-    def of_rows(rows: jax.Array, logp: jax.Array) -> jax.Array:
-        change = jnp.take(slope, rows, axis=0, fill_value=0) * (logp - jax.lax.stop_gradient(logp))
-        return jnp.asarray(total / batch.packed.num_trees + change.sum())
+    def of_rows(rows: jax.Array, scores: Scores) -> jax.Array:
+        def change(d_score: jax.Array, x: jax.Array) -> jax.Array:
+            return jnp.take(d_score, rows, axis=0, fill_value=0) * (x - jax.lax.stop_gradient(x))
+
+        changes = jax.tree.map(change, d_scores, scores)
+        return jnp.asarray(total / batch.packed.num_trees + optax.tree.sum(changes))
 
     return of_rows
 
@@ -172,13 +190,19 @@ def _take(targets: Targets, rows: jax.Array) -> Targets:
     return taken._replace(turn=jnp.take(targets.turn, rows, axis=0, fill_value=-1))
 
 
-def _no_scores(batch: Batch) -> Scores:
+def _no_scores(batch: UpdateBatch, variables: Variables) -> Scores:
     zeros = jnp.zeros_like(batch.packed.target_index, jnp.float32)
-    return Scores(zeros, zeros)
+    return Scores(zeros, zeros, zeros if VALUE_HEAD in variables else None)
+
+
+def _masked(scores: Scores, targets: Targets) -> Scores:
+    masked: Scores = jax.tree.map(lambda x: jnp.where(targets.mask, x, 0), scores)
+    return masked
 
 
 def _put(all_scores: Scores, rows: jax.Array, scores: Scores) -> Scores:
-    return Scores(*(old.at[rows].set(new) for old, new in zip(all_scores, scores, strict=True)))
+    merged: Scores = jax.tree.map(lambda old, new: old.at[rows].set(new), all_scores, scores)
+    return merged
 
 
 def _reduce(measurements: Measurements) -> Metrics:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from turnax.experiments.evaluation.shadow import shadow as shadow
     from turnax.experiments.runs.export import export as export
     from turnax.experiments.runs.metrics_log import read_metrics as read_metrics
+    from turnax.experiments.runs.policies import load_policy as load_policy
     from turnax.experiments.runs.report.page import write_report as write_report
     from turnax.experiments.runs.serve import serve as serve
     from turnax.experiments.serving.harness.client import Rollout as Rollout
@@ -23,8 +24,10 @@ if TYPE_CHECKING:
     from turnax.experiments.studies.selftest.running import selftest as selftest
     from turnax.experiments.studies.sweeps.running import sweep as sweep
     from turnax.experiments.tasks.checks.report import check_env as check_env
+    from turnax.experiments.tasks.sources import open_environment as open_environment
     from turnax.experiments.training.collect import collect as collect
     from turnax.experiments.training.loop import train as train
+    from turnax.experiments.training.rl.trainer import open_trainer as open_trainer
 
 _HOMES = {
     "Config": "config.schema",
@@ -38,6 +41,9 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "export": "runs.export",
     "load_config": "config.loading",
+    "load_policy": "runs.policies",
+    "open_environment": "tasks.sources",
+    "open_trainer": "training.rl.trainer",
     "read_metrics": "runs.metrics_log",
     "selftest": "studies.selftest.running",
     "serve": "runs.serve",

@@ -1,5 +1,6 @@
 """Time and memory for reading trajectory files of 10,000 and 100,000 rows."""
 
+import argparse
 import concurrent.futures
 import json
 import multiprocessing
@@ -47,6 +48,7 @@ def measure(job: str, path: Path) -> tuple[float, float]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     fresh = concurrent.futures.ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     )

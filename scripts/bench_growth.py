@@ -1,5 +1,6 @@
 """Times a curriculum step on a large pool, and hosted rollouts with a slow tool."""
 
+import argparse
 import contextlib
 import dataclasses
 import time
@@ -50,6 +51,7 @@ def rollouts(delay: float) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     for pool in (100_000, 1_000_000):
         print(f"curriculum step, {pool:>9,} tasks  {1000 * curriculum_step(pool):6.1f} ms")
     for delay in (0.0, 0.1):

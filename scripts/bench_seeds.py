@@ -20,8 +20,8 @@ from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.rollout import compiled
 from turnax.experiments.rollout.request import RolloutRequest
-from turnax.experiments.runs.policies import starting_policy
-from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.runs.policies import load_policy
+from turnax.experiments.tasks.sources import open_environment
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.stage import fresh_optimizer_state
 
@@ -49,7 +49,7 @@ def main() -> None:
     args = parser.parse_args()
     use_compilation_cache()
     config = load_config(args.preset)
-    model, weights = starting_policy(config, env := open_task_source(config))
+    model, weights = load_policy(config, env := open_environment(config))
     context = TrainContext(config, model, env, choose_devices(1))
     arch, rollouts = context.model.arch, context.rollouts
     assert isinstance(rollouts, compiled.CompiledRollouts)

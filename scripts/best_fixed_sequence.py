@@ -1,5 +1,6 @@
 """Finds, exactly, the game's best sequence of calls for an agent that reads no observation."""
 
+import argparse
 import itertools
 
 import jax
@@ -56,5 +57,6 @@ def best_fixed_sequence(noise: np.ndarray | None = None) -> tuple[float, list[st
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rate, sequence = best_fixed_sequence()
     print(f"expected held-out success {rate:.1%}", *sequence, sep="\n")

@@ -1,11 +1,12 @@
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
 
 from support.episodes import demonstrate
-from support.runs import QUICK, TOY
+from support.runs import QUICK, TOY, quick_config, reproducible
 from turnax.experiments import check_env, load_config, train
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import all_keys
@@ -76,3 +77,25 @@ def test_the_tutorials_commands_run_at_a_small_size(examples, capsys):
         assert main([*command, *small]) == 0, command
     assert "| weighted REINFORCE | 2 |" in capsys.readouterr().out
     assert all(map(Path.exists, map(Path, ["runs/game/report.html", "runs/plots/curves.png"])))
+
+
+def test_the_worked_plug_ins_are_short_and_train_and_one_is_gigpo(examples, quick_run):
+    def run(name, *overrides):
+        start = f"policy={quick_run}", "sft.steps=0", "steps=2", "eval.pass_k=0"
+        return train(quick_config(*start, *overrides), name, progress=False)
+
+    for name in ("gigpo.py", "entropy_advantage.py", "level_replay.py"):
+        assert len(Path(name).read_text().splitlines()) < 30
+    theirs, ours = run("theirs", "algo=gigpo.py:gigpo"), run("ours", "algo=gigpo")
+    assert len(theirs) == 3
+    for a, b in zip(reproducible("theirs"), reproducible("ours"), strict=True):
+        assert a == pytest.approx(b, rel=1e-3, abs=1e-5)
+    parts = "algo.loss=entropy_advantage.py:loss", "algo.selector=level_replay.py:select"
+    last = run("both", *parts)[-1]
+    assert last["loss/bonus"] > 0 < last["selector/staleness"]
+    assert ours[-1]["train/grad_norm"] > 0
+
+
+def test_the_librarys_example_runs(examples):
+    runpy.run_path("my_loop.py")
+    assert Path("my-model/model.safetensors").is_file()

@@ -18,17 +18,18 @@ def token_logprobs(
     tokens: jax.Array,
     count: jax.Array,
     compute: ComputeConfig,
+    trains_entropy: bool = False,
 ) -> _Scores:
     """The log-prob of `tokens[i]` after `hidden[i]`, and the entropy there, for i < `count`.
 
     Logits are computed a chunk at a time and only up to `count`; later results mean nothing. For
-    a temperature, divide `hidden` by it. The entropy carries no gradient.
+    a temperature, divide `hidden` by it. The entropy carries a gradient only on request.
     """
     size = len(tokens)
     extra = -size % _chunk_size(compute)
     padded = jnp.pad(hidden, [(0, extra), (0, 0)]), unembedding, jnp.pad(tokens, (0, extra))
-    logp, entropy = _scores(compute, *padded, -(-count // _chunk_size(compute)))
-    return logp[:size], jax.lax.stop_gradient(entropy[:size])
+    logp, entropy = _scores(compute, trains_entropy, *padded, -(-count // _chunk_size(compute)))
+    return logp[:size], entropy[:size] if trains_entropy else jax.lax.stop_gradient(entropy[:size])
 
 
 def _chunk_size(compute: ComputeConfig) -> int:
@@ -41,6 +42,7 @@ def _slice(compute: ComputeConfig, x: jax.Array, chunk: jax.Array) -> jax.Array:
 
 def _forward(
     compute: ComputeConfig,
+    trains_entropy: bool,
     hidden: jax.Array,
     unembedding: jax.Array,
     tokens: jax.Array,
@@ -60,21 +62,24 @@ def _forward(
 
     start = jnp.zeros_like(hidden[:, :3])
     logp, entropy, log_total = jax.lax.fori_loop(0, chunks, score, start).T
-    return (logp, entropy), (hidden, table, tokens, chunks, log_total)
+    return (logp, entropy), (hidden, table, tokens, chunks, log_total, entropy)
 
 
 def _backward(
-    compute: ComputeConfig, saved: _Saved, cotangents: _Scores
+    compute: ComputeConfig, trains_entropy: bool, saved: _Saved, cotangents: _Scores
 ) -> tuple[jax.Array, jax.Array, None, None]:
-    hidden, table, tokens, chunks, log_total = saved
+    hidden, table, tokens, chunks, log_total, entropy = saved
 
     def add(chunk: jax.Array, carry: _Scores) -> _Scores:
         d_hidden, d_unembedding = carry
         h = _slice(compute, hidden, chunk)
         logits = matmul("nd,vd->nv", h, table, compute.dtype)
-        probs = jnp.exp(logits - _slice(compute, log_total, chunk)[:, None])
+        probs = jnp.exp(log_probs := logits - _slice(compute, log_total, chunk)[:, None])
         chosen = jax.nn.one_hot(_slice(compute, tokens, chunk), len(table), dtype=probs.dtype)
         d_logits = (chosen - probs) * _slice(compute, cotangents[0], chunk)[:, None]
+        if trains_entropy:  # dH/dz = −p (log p + H)
+            surprise = log_probs + _slice(compute, entropy, chunk)[:, None]
+            d_logits -= probs * surprise * _slice(compute, cotangents[1], chunk)[:, None]
         d_hidden = jax.lax.dynamic_update_slice_in_dim(
             d_hidden,
             matmul("nv,vd->nd", d_logits, table, compute.dtype),
@@ -88,15 +93,16 @@ def _backward(
     return d_hidden, d_unembedding, None, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _scores(
     compute: ComputeConfig,
+    trains_entropy: bool,
     hidden: jax.Array,
     unembedding: jax.Array,
     tokens: jax.Array,
     chunks: jax.Array,
 ) -> _Scores:
-    return _forward(compute, hidden, unembedding, tokens, chunks)[0]
+    return _forward(compute, trains_entropy, hidden, unembedding, tokens, chunks)[0]
 
 
 _scores.defvjp(_forward, _backward)

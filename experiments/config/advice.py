@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from turnax.experiments.config.schema import Config
+from turnax.experiments.config.parts import find_part
+from turnax.experiments.config.schema import Config, RLConfig
 
 
 def pointless_choices(config: Config) -> Iterator[str]:
@@ -15,10 +16,10 @@ def pointless_choices(config: Config) -> Iterator[str]:
             how = why.get(name, f"{name}.steps is 0")
             keys = ", ".join(_unused_keys(name, section))
             yield f"the {name} stage does not run, because {how}. These have no effect: {keys}."
-    if algo.loss == "cispo" and rl.minibatches * rl.epochs == 1:
+    if algo.loss in ("cispo", "sapo", "dppo") and rl.minibatches * rl.epochs == 1:
         yield (
-            "with one update per batch every ratio is 1, so CISPO's gradient is GRPO's. "
-            "Raise rl.minibatches or rl.epochs."
+            f"with one update per batch every ratio is 1, so {algo.loss.upper()}'s gradient is "
+            "GRPO's. Raise rl.minibatches or rl.epochs."
         )
     rate = 1 / rl.group_size
     banded = curriculum.mode != "off" and not curriculum.low <= rate < curriculum.high
@@ -28,7 +29,18 @@ def pointless_choices(config: Config) -> Iterator[str]:
             f"which is outside the curriculum's band of {curriculum.low:.0%} to "
             f"{curriculum.high:.0%}. Set curriculum.low=0, or curriculum=off."
         )
-    if rl.kl_anchor == "phase" and not rl.kl_coef:
+    if algo.stage == "rl":
+        advantage = find_part("rl", "advantage", algo.advantage)
+        critic = "value_coef", "value_clip", "value_learning_rate"
+        for needed, names in [
+            ("values", critic),
+            ("teacher_logp", ("teacher", "teacher_revision")),
+        ]:
+            for key in () if advantage.takes(needed) else names:
+                if getattr(rl, key) != getattr(RLConfig, key):
+                    yield f"rl.{key} has no effect, since {advantage} does not take {needed}."
+    reads_reference = algo.stage == "rl" and find_part("rl", "loss", algo.loss).takes("ref_logp")
+    if rl.kl_anchor == "phase" and not (rl.kl_coef or reads_reference):
         yield "rl.kl_anchor has no effect while rl.kl_coef is 0."
     if config.evolution.proposals and rl.phase_steps >= config.plan.get("rl", 0):
         yield "tasks evolve between RL phases, and this run has only one. Lower rl.phase_steps."

@@ -1,23 +1,30 @@
 """Checks an `algo` section against the parts that it names, and fills in their defaults."""
 
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, StrictBool, StrictInt
+from pydantic import Field, JsonValue, StrictBool, StrictInt
 
-from turnax.algos.algorithms import ALGORITHMS, PARTS, Part
+from turnax.algos.algorithms import ALGORITHMS, INPUTS, PARTS
 from turnax.experiments.config import schema
+from turnax.experiments.config.parts import find_part
+from turnax.experiments.config.paths import located
 from turnax.experiments.config.validation import checked
 from turnax.experiments.core.errors import UserError, suggestion
-from turnax.experiments.core.plugins import is_plugin, load_plugin, parameters
+from turnax.experiments.core.plugins import is_plugin, load_object
 
 _ONLINE_KEYS = "signal", "resample"
-_SUPPLIED = "valid", "mask"  # by the trainer
-# What a keyword may be: by its name, or else by the type of its default.
 _TYPES: dict[type, Any] = {bool: StrictBool, int: StrictInt, float: schema.Number, str: str}
 _RANGES: dict[str, Any] = {
     "eps": schema.NonNegative,
     "k": schema.Size,
     "gamma": schema.Share,
+    "lam": schema.Share,
+    "step_weight": schema.NonNegative,
+    **dict.fromkeys(["tau_pos", "tau_neg"], schema.Positive),
+    **dict.fromkeys(["delta_low", "delta_high"], schema.Share),
     "eps_low": schema.Share,
     "eps_high": schema.NonNegative,
     "dual_clip": Annotated[schema.Number, Field(gt=1)] | None,
@@ -29,53 +36,65 @@ _RANGES: dict[str, Any] = {
 }
 
 
-def find_part(stage: str, kind: str, name: object) -> Part:
-    known: dict[str, Part] = PARTS[stage][kind]
-    if isinstance(name, str) and is_plugin(name):
-        return load_plugin(name)
-    if not isinstance(name, str) or name not in known:
-        raise UserError(f"unknown {kind} {name!r} for the {stage} stage. {suggestion(name, known)}")
-    return known[name]
-
-
-def part_options(part: Part) -> dict[str, Any]:
-    """The part's config keys and their defaults, with `...` for a key that has none."""
-    return {
-        name: ... if p.default is p.empty else p.default
-        for name, p in parameters(part).items()
-        if name not in _SUPPLIED
-        and (
-            p.kind == p.KEYWORD_ONLY
-            if p.default is p.empty
-            else isinstance(p.default, str | int | float | None)
-        )
-    }
-
-
 def complete_algorithm(given: dict[str, Any], where: str) -> dict[str, Any]:
     """An `algo` section with its parts and all their keywords written out."""
     name = given.get("name", "grpo" if where == "algo" else "dpo")
-    if not isinstance(name, str) or name not in ALGORITHMS:
-        raise UserError(f"unknown algorithm {name!r}. {suggestion(name, ALGORITHMS)}")
-    named = ALGORITHMS[name]
-    stage = "rl" if "advantage" in named else "preference" if "loss" in named else name
-    merged = named | given | {"name": name}
+    settings = _from_file(name) if isinstance(name, str) and is_plugin(name) else {"extends": name}
+    if not isinstance(base := settings.pop("extends"), str) or base not in ALGORITHMS:
+        raise UserError(f"unknown algorithm {base!r}. {suggestion(base, ALGORITHMS)}")
+    stage, chosen = _stage_of(base), settings | given
+    merged = ALGORITHMS[base] | chosen | {"name": name}
     own = ["name", *PARTS[stage], *(_ONLINE_KEYS if stage == "rl" else ())]
     section = {key: merged[key] for key in own if key in merged}
-    for kind in PARTS[stage]:
-        part = merged[kind]
-        for key, default in part_options(find_part(stage, kind, part)).items():
+    for kind in (kind for kind in PARTS[stage] if kind != "selector" or merged.get(kind)):
+        part = find_part(stage, kind, merged[kind])
+        for key, default in part.options().items():
             if key in section or key in schema.AlgoConfig.__dataclass_fields__:
                 raise UserError(f"{where}.{key} is already taken: rename that keyword of your part")
-            if not is_plugin(part):
+            if not part.is_plugin:
                 value = merged.get(key, None if default is ... else default)
-                allowed = _RANGES.get(key, _TYPES.get(type(default), Any))
+                allowed = _allowed(key, default)
                 section[key] = checked(allowed, value, f"{where}.{key}")
-            elif (value := given.get(key, default)) is not ...:
-                section[key] = value
+            elif (value := chosen.get(key, default)) is not ...:
+                section[key] = checked(JsonValue, value, f"{where}.{key}")
             else:
-                raise UserError(f"the {kind} {part} needs {where}.{key}")
-    if unknown := sorted(given.keys() - section.keys()):
-        hint = suggestion(unknown[0], {*own, *section})
+                offer = ", ".join(INPUTS[stage][kind])
+                raise UserError(f"{part} needs {where}.{key}, or else one of the inputs {offer}")
+    # An algorithm's settings for a part go with it, if the config has replaced that part.
+    parts = {kind: (ALGORITHMS[base] | settings).get(kind) for kind in PARTS[stage]}
+    replaced = any(given.get(kind, x) != x for kind, x in parts.items())
+    expected = given if replaced else chosen if settings else ALGORITHMS[base] | given
+    if unknown := sorted(expected.keys() - section.keys()):
+        is_shared = unknown[0] in schema.RLConfig.__dataclass_fields__
+        hint = f"Set rl.{unknown[0]}." if is_shared else suggestion(unknown[0], {*own, *section})
         raise UserError(f"{where}.{unknown[0]} is not a setting of {name}. {hint}")
     return section
+
+
+def _allowed(key: str, default: Any) -> Any:
+    """A keyword's range is found by its name, unless its own default lies outside that."""
+    with contextlib.suppress(KeyError, UserError):
+        checked(_RANGES[key], None if default is ... else default)
+        return _RANGES[key]
+    return _TYPES.get(type(default), Any)
+
+
+def _stage_of(name: str) -> str:
+    parts = ALGORITHMS[name]
+    return "rl" if "advantage" in parts else "preference" if "loss" in parts else name
+
+
+def _from_file(spec: str) -> dict[str, Any]:
+    """A user's algorithm: a dictionary like an `algo` section, whose parts may be functions."""
+    what = 'dictionary, such as {"advantage": FUNCTION}, called'
+    settings = {"extends": "grpo", **load_object(spec, what, lambda x: isinstance(x, Mapping))}
+    if settings["extends"] in ("sft", "judge"):
+        raise UserError(f"{spec} must extend an online or a preference algorithm")
+    for key, value in settings.items():
+        if callable(value):
+            tables = (parts.get(key, {}) for parts in PARTS.values())
+            names = (name for table in tables for name, known in table.items() if known is value)
+            settings[key] = next(names, f"{spec}.{key}")
+        else:
+            settings[key] = located(f"algo.{key}", value, Path(spec).parent)
+    return settings

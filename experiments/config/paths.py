@@ -15,7 +15,13 @@ from turnax.experiments.core.plugins import is_plugin
 COMMAND_KEY = "harness.command"
 # Keys that may name a user's code, and keys that may name a file or a folder.
 CODE_KEYS = {"env.name", "algo.advantage", "algo.loss", "algo.reduction", "preference.algo.loss"}
-CODE_KEYS |= {"harness.function", "evolution.proposer"}
+CODE_KEYS |= {
+    "algo.name",
+    "algo.selector",
+    "preference.algo.name",
+    "harness.function",
+    "evolution.proposer",
+}
 PATH_KEYS = {
     "env.name",
     "harness.tasks",
@@ -27,6 +33,7 @@ PATH_KEYS = {
     "preference.data",
     "judge.data",
     "rl.judge.name",
+    "rl.teacher",
     "checklist.general_data",
 }
 _NOT_PATHS = {"env.name": tuple(BUILT_IN), "policy.name": (TINY,), "sft.teacher": (TINY,)}

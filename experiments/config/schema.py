@@ -101,6 +101,7 @@ class AlgoConfig:
     advantage: Name | None = None
     loss: Name | None = None
     reduction: Name | None = None
+    selector: Name | None = None
     signal: Literal["reward", "success"] = "reward"
     resample: Count = 0
     options: dict[str, Any] = Field(default_factory=dict)  # the keywords of its parts
@@ -194,6 +195,16 @@ class RLConfig(OptimizerConfig):
     kl_estimator: KLEstimator = "k2"
     kl_anchor: Literal["stage", "phase"] = "stage"
     phase_steps: Size = 10
+    entropy_coef: NonNegative = 0.0
+    importance_sampling: Literal["auto"] | StrictBool = "auto"
+    importance_cap: Annotated[Number, Field(ge=1)] = 2.0
+    # For an advantage that takes `values`.
+    value_coef: NonNegative = 0.5
+    value_clip: Positive | None = 0.2
+    value_learning_rate: Positive | None = None
+    # For one that takes `teacher_logp`.
+    teacher: Name | None = None
+    teacher_revision: Name | None = None
     judge: JudgedConfig | None = None
     shuffle_rewards: StrictBool = False
 
@@ -244,6 +255,7 @@ class RolloutConfig:
     max_turns: Size | None = None
     turn_tokens: Size | None = None
     max_tokens: Annotated[Size, Field(ge=2)] | None = None
+    history: Size | None = None  # turns
     parallel: Size | None = None
     threads: StrictBool = True
     step_timeout: Annotated[Positive, Field(le=1e9)] = 600.0

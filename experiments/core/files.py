@@ -63,6 +63,7 @@ def finite(value: Any) -> Any:
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [finite(item) for item in value]
+    value = value.item() if getattr(value, "shape", None) == () else value  # of NumPy or JAX
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

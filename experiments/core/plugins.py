@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,22 +19,28 @@ def is_plugin(name: str) -> bool:
 
 def load_plugin(spec: str) -> Callable[..., Any]:
     """Runs the file, once, and returns the function or class of that name."""
+    if not callable(found := load_object(spec, "function or class", callable)):
+        raise UserError(f"{spec} is not a function")
+    return found  # type: ignore[no-any-return]
+
+
+def load_object(spec: str, what: str, fits: Callable[[Any], bool]) -> Any:
+    """`NAME.KEY` stands for an entry of the dictionary `NAME`."""
     file, found, name = spec.rpartition(".py:")
     if not found:
-        raise UserError(f"name a function or a class in {spec}, as in {spec}:NAME")
+        raise UserError(f"name a {what} in {spec}, as in {spec}:NAME")
     path = Path(file + ".py").resolve()
     if not path.is_file():
         raise UserError(f"there is no file {path}")
-    offered = {
-        key: value
-        for key, value in vars(_module(path, path.stat().st_mtime_ns)).items()
-        if callable(value)
-    }
+    names = vars(_module(path, path.stat().st_mtime_ns))
+    table, _, key = name.rpartition(".")
+    if isinstance(names.get(table), Mapping) and key in names[table]:
+        return names[table][key]
+    offered = {key: value for key, value in names.items() if fits(value)}
     if name not in offered:
         public = [key for key in offered if not key.startswith("_")]
-        raise UserError(f"{path} has no function or class {name!r}. {suggestion(name, public)}")
-    function: Callable[..., Any] = offered[name]
-    return function
+        raise UserError(f"{path} has no {what} {name!r}. {suggestion(name, public)}")
+    return offered[name]
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -22,8 +22,8 @@ _SPEAKER = r"(?:### )?(Human|User|Assistant|System):[ ]?"
 
 class Layout(NamedTuple):
     name: str
-    keys: Sequence[Sequence[str]]  # a row has one key of each group
-    read: Callable[[Fields], Parts]
+    keys: Sequence[Sequence[str]]  # a row has one of each group, as in [["a"], ["b", "b2"]]
+    read: Callable[[Fields], Parts]  # gets each key with `row.take`; the rest count as unused
 
 
 def find_layout(row: Fields) -> Layout:
@@ -102,7 +102,7 @@ def _openai_preferences(row: Fields) -> Parts:
     return _split(_side(given, "user", "messages"), *sides)
 
 
-# The first that fits is taken.
+# The first that fits is taken, so a layout goes before any whose keys it also has.
 LAYOUTS = (
     Layout(
         "OpenAI preferences", [("preferred_output", "non_preferred_output")], _openai_preferences

@@ -18,7 +18,7 @@ from turnax.experiments.runs import policies
 from turnax.experiments.runs.checkpoints import BEST
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.sources import TaskSource, open_task_source
+from turnax.experiments.tasks.sources import TaskSource, open_environment
 
 BASE = "base"
 _CHECKPOINT = re.compile(r"(sft|preference|rl|judge)-\d+")
@@ -53,7 +53,7 @@ class EvalTarget:
 
     @functools.cached_property
     def task_source(self) -> TaskSource:
-        if (task_source := open_task_source(self.config)) is None:
+        if (task_source := open_environment(self.config)) is None:
             raise UserError(f"{self._source} has no environment. Name one, as in env=game.")
         return task_source
 
@@ -78,7 +78,9 @@ class EvalTarget:
                 f"MODEL@URL or a demonstrator. {suggestion(name, [BASE, BEST, *scripts])}"
             )
         policy = PolicyConfig(name=place, revision=revision or None)
-        local = LocalPolicy(*policies.load_policy(policy), self.config)  # only loading can check it
+        local = LocalPolicy(
+            *policies.load_pretrained(policy), self.config
+        )  # only loading can check it
         return PolicyRef(name, lambda: local)
 
     @property
@@ -87,7 +89,7 @@ class EvalTarget:
         return source if isinstance(source, EnvSpec) else None
 
     def _starting_policy(self) -> Policy:
-        return LocalPolicy(*policies.starting_policy(self.config, self._env), self.config)
+        return LocalPolicy(*policies.load_policy(self.config, self._env), self.config)
 
     def _checkpoint(self, run: RunFolder, name: str | None) -> PolicyRef:
         checkpoints, first = run.checkpoints(), f"{next(iter(run.config().plan))}-0"

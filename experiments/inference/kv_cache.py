@@ -49,11 +49,17 @@ class KVCacheManager:
         free[self.device[row], self.slots[row, position]] = False
         self._free = [np.flatnonzero(slots) for slots in free]
 
-    def matches(self, context: np.ndarray) -> np.ndarray:
+    def rewind(self, contexts: Mapping[int, Sequence[int]]) -> None:
+        """Cuts each of these rows back to the start that it shares with its new context."""
+        if rows := list(contexts):
+            lengths = [self.matches(np.array(x), row) if x else 0 for row, x in contexts.items()]
+            self.branch(rows, rows, list(map(int, lengths)))
+
+    def matches(self, context: np.ndarray, rows: int | slice = slice(None)) -> np.ndarray:
         """How far each row agrees with a context, whose last token is always computed again."""
-        same = self.tokens[:, : len(context)] == context
-        same[:, -1] = False
-        return np.asarray(np.minimum(same.argmin(-1), self.length))
+        same = self.tokens[rows, : len(context)] == context
+        same[..., -1] = False
+        return np.asarray(np.minimum(same.argmin(-1), self.length[rows]))
 
     def allocate(
         self, new: Mapping[int, Sequence[int]], width: int

@@ -16,6 +16,7 @@ from turnax.algos.update import AXIS
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.inference.compiled import CompiledDecoder, Contexts, empty_contexts
+from turnax.experiments.rollout.episodes import number_states
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks.jax_env import PAD, JaxEnv
 from turnax.experiments.tasks.tokenized import Limits, TokenizedEnv
@@ -45,7 +46,7 @@ class CompiledRollouts:
 
         Rows know nothing of their groups, so training and evaluation share one compilation.
         """
-        tasks = self._env.tasks(request.split, request.tasks, request.contents)
+        tasks = self._env.tasks(request.split, request.tasks, request.task_overrides)
         repeat = functools.partial(np.repeat, repeats=request.group_size, axis=0)
         rows = *jax.tree.map(repeat, (tasks, request.env_seeds())), request.keys().reshape(-1, 2)
         settings = np.float32(request.temperature), np.int32(request.step)
@@ -67,17 +68,26 @@ class CompiledRollouts:
             lambda *x: np.concatenate(x).reshape(-1, *x[0].shape[2:])[:rows],
             *jax.device_get(results),
         )
+        observations = map(self._observations, fields["tokens"], fields["turn"])
+        fields["states"] = number_states(observations, request, fields["rewards"].shape[1])
         return Trajectory(prefix=self._template.prefix, task=task.astype(np.int32), **fields)
 
     def close(self) -> None:
         """There is nothing to release."""
 
+    def _observations(self, tokens: np.ndarray, turn: np.ndarray) -> list[bytes]:
+        """The tokens before each turn, less the one that closes a turn that was cut short."""
+        is_read = (turn < 0) & (tokens != self._template.end)
+        edges = np.flatnonzero(np.diff(turn >= 0, prepend=False))
+        spans = map(slice, [0, *edges[1::2]], edges[::2])
+        return [tokens[span][is_read[span]].tobytes() for span in spans]
+
 
 def open_compiled(
     tokenized: TokenizedEnv, config: RolloutConfig, devices: Devices
 ) -> CompiledRollouts | None:
-    """That takes an environment in pure JAX, and a model whose tokens are its symbols."""
-    if tokenized.env.jax_env is None or not tokenized.knows_symbols:
+    """That takes an environment in pure JAX, a model whose tokens are its symbols, and one row."""
+    if tokenized.env.jax_env is None or not tokenized.knows_symbols or config.history:
         return None
     parallel = config.parallel or (128 if devices[0].platform == "cpu" else 4096) * len(devices)
     env = tokenized.env.jax_env(tokenized.chat.tokenizer)

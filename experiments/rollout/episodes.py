@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -62,4 +62,19 @@ def to_trajectory(
         task=np.repeat(request.tasks, request.group_size).astype(np.int32),
         truncated_turns=np.array([episode.truncated_turns for episode in episodes], np.int32),
         metrics=metric_columns(episodes),
+        states=number_states([e.states for e in episodes], request, limits.max_turns),
     )
+
+
+def number_states(
+    states: Iterable[Sequence[Hashable]], request: RolloutRequest, max_turns: int
+) -> np.ndarray | None:
+    """Each group's distinct states, numbered in the order in which they first appear."""
+    if not request.with_states:
+        return None
+    numbers = np.full((len(request.tasks) * request.group_size, max_turns), -1, np.int32)
+    known: list[dict[Hashable, int]] = [{} for _ in request.tasks]
+    for i, keys in enumerate(states):
+        seen = known[i // request.group_size]
+        numbers[i, : len(keys)] = [seen.setdefault(key, len(seen)) for key in keys]
+    return numbers

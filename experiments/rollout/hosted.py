@@ -28,14 +28,15 @@ _WAITING_PER_RUNNING = 3
 
 class HostedRollouts:
     def __init__(
-        self, tokenized: TokenizedEnv, config: RolloutConfig, devices: Devices, most: int
+        self, tokenized: TokenizedEnv, config: RolloutConfig, devices: Devices, max_episodes: int
     ) -> None:
-        """`most` is the number of episodes in the largest request that this host expects."""
+        """`max_episodes` is the size of the largest request that this host expects."""
         arch, width = tokenized.model.arch, tokenized.limits.max_tokens
-        rows = min(config.parallel or rows_that_fit(arch, width, devices), most)
+        rows = min(config.parallel or rows_that_fit(arch, width, devices), max_episodes)
         self.tokenized, self.limits = tokenized, tokenized.limits
         self.engine = Engine(arch, tokenized.prefix, rows, width, devices)
-        self._threads = config.threads and tokenized.env.jax_env is None  # JAX waits for nothing
+        # An environment in pure JAX does no I/O, so threads would not help it.
+        self._threads = config.threads and tokenized.env.jax_env is None
         self.workers: dict[int, EnvWorker] = {}  # by row of the engine
 
     def __call__(self, variables: Variables, request: RolloutRequest) -> Trajectory:
@@ -115,6 +116,7 @@ class _Scheduler:
         for row, runner in runners.items():
             turns[row] = len(runner.episode.rewards) - len(runner.start.history)
         noise = draw_noise(self._keys[self._index], turns, tokenized.limits.turn_tokens)
+        self._engine.cache.rewind({r: x.context for r, x in runners.items() if x.episode.rows[1:]})
         for row, runner in runners.items():
             if runner.episode.end is None:
                 turn = GenerationRequest(runner.turn_tokens, temperature, tokenized.chat.ends_turn)

@@ -48,15 +48,17 @@ class RecordedRollouts:
         harness: Harness,
         rollout: RolloutConfig,
         devices: Devices,
-        most: int,
+        max_episodes: int,
         folder: Path | None = None,
     ) -> None:
         """Starts the server and the harness. Finished episodes are kept in `folder`."""
+        if rollout.history:
+            raise UserError("rollout.history needs env: a harness decides what its model sees")
         self._harness, config = harness, harness.config
         tokens = min(rollout.max_tokens or CONTEXT_TOKENS, model.context_length)
         turn_tokens = min(rollout.turn_tokens or TURN_TOKENS, tokens)
         self.limits = Limits(rollout.max_turns or _TURNS, turn_tokens, tokens)
-        rows = min(rollout.parallel or rows_that_fit(model.arch, tokens, devices), most)
+        rows = min(rollout.parallel or rows_that_fit(model.arch, tokens, devices), max_episodes)
         self._parallel = config.parallel or (min(rows, _COMMANDS) if config.command else rows)
         self.engine = AsyncEngine(model, min(rows, self._parallel), tokens, turn_tokens, devices)
         policy = PolicyBackend(self.engine)
@@ -136,8 +138,8 @@ class RecordedRollouts:
             async with slots:
                 original = self._harness.tasks[start.split][start.task]
                 recorder = Recorder(
-                    task=original if start.content is None else start.content,
-                    is_evolved=start.content is not None,
+                    task=original if start.task_override is None else start.task_override,
+                    is_evolved=start.task_override is not None,
                     split=start.split,
                     is_evaluation=request.is_evaluation,
                     policy=self._name,

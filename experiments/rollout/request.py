@@ -27,19 +27,22 @@ class RolloutRequest:
     repeats: np.ndarray | None = None  # how often each task came earlier in a larger request
     policy_version: str | None = None  # such as rl-3, for the weights after that step
     is_evaluation: bool = False
-    may_all_fail: bool = False  # of new tasks, which may be what is broken
-    contents: Sequence[Any] = ()  # if any, for each group its `Start.content`
+    with_states: bool = False
+    may_all_fail: bool = False  # report no errors, since proposed tasks may be invalid
+    task_overrides: Sequence[Any] = ()  # if any, for each group its `Start.task_override`
     fixed_starts: Sequence[Start] = ()  # if any, where the groups begin, in place of fresh starts
 
     def take(self, groups: np.ndarray) -> "RolloutRequest":
         """Some of the groups, with the randomness that they have here."""
-        contents = [self.contents[i] for i in groups] if self.contents else ()
+        task_overrides = [self.task_overrides[i] for i in groups] if self.task_overrides else ()
         tasks, repeats = self.tasks[groups], self._repeats()[groups]
-        return dataclasses.replace(self, tasks=tasks, repeats=repeats, contents=contents)
+        return dataclasses.replace(
+            self, tasks=tasks, repeats=repeats, task_overrides=task_overrides
+        )
 
     def starts(self) -> list[Start]:
-        contents = self.contents or [None] * len(self.tasks)
-        groups = zip(self.tasks.tolist(), self.env_seeds().tolist(), contents, strict=True)
+        task_overrides = self.task_overrides or [None] * len(self.tasks)
+        groups = zip(self.tasks.tolist(), self.env_seeds().tolist(), task_overrides, strict=True)
         fresh = [Start(self.split, task, seed, self.step, (), x) for task, seed, x in groups]
         return list(self.fixed_starts or fresh)
 

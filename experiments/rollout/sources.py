@@ -28,15 +28,15 @@ def open_rollouts(
     source: TaskSource,
     config: RolloutConfig,
     devices: Devices,
-    most: int,
+    max_episodes: int,
     recordings: Path | None = None,
 ) -> "HostedRollouts | RecordedRollouts":
-    """`most` is the number of episodes in the largest request that this host expects."""
+    """`max_episodes` is the number of episodes in the largest request that this host expects."""
     if isinstance(source, EnvSpec):
-        return HostedRollouts(TokenizedEnv(model, source, config), config, devices, most)
+        return HostedRollouts(TokenizedEnv(model, source, config), config, devices, max_episodes)
     with needing_extra("serve", "a harness"):
         from turnax.experiments.rollout.recorded import RecordedRollouts
-    return RecordedRollouts(model, source, config, devices, most, recordings)
+    return RecordedRollouts(model, source, config, devices, max_episodes, recordings)
 
 
 def over_hosts(source: Rollouts) -> Rollouts:

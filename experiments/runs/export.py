@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 from turnax.algos.policy.lora import merge_adapters
+from turnax.algos.policy.transformer import Variables
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import atomic, local_path, naming_disk_errors, writing_to
+from turnax.experiments.models.model import Model
 from turnax.experiments.models.weights import write_weights
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
@@ -13,10 +15,19 @@ from turnax.experiments.runs.policies import trained_policy
 
 def export(run: str | Path, out: str | Path, *, checkpoint: str | None = None) -> None:
     """Float32 weights, with any adapters merged in, and the model's tokenizer and template."""
+    _new_folder(out)  # before the slow part
+    write_model(*trained_policy(RunFolder(Path(run)), checkpoint), out)
+
+
+def _new_folder(out: str | Path) -> Path:
     out = local_path(out).resolve()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder")
-    model, variables = trained_policy(RunFolder(Path(run)), checkpoint)
+    return out
+
+
+def write_model(model: Model, variables: Variables, out: str | Path) -> None:
+    out = _new_folder(out)
     config = json.loads(model.files["config.json"])
     config |= dict.fromkeys({"dtype"} | (config.keys() & {"torch_dtype"}), "float32")
     # A model's own config may not list the token that its template, and so training, stops at.

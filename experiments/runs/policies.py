@@ -29,26 +29,24 @@ _log = logging.getLogger(__name__)
 _init_variables = jax.jit(init_variables, static_argnums=0)
 
 
-def starting_policy(
-    config: Config, task_source: EnvSpec | Harness | None
-) -> tuple[Model, Variables]:
+def load_policy(config: Config, env: EnvSpec | Harness | None) -> tuple[Model, Variables]:
     """What `config.policy` names, with fresh adapters if it asks for them."""
     policy = config.policy
     if policy.name == TINY:
-        env = task_source if isinstance(task_source, EnvSpec) else None
+        env = env if isinstance(env, EnvSpec) else None
         # The system message never changes, so to a model with no language it is one token.
         symbols = [*env.symbols, system_with_tools(env.system_prompt, env.tools)] if env else []
         model = tiny_model(tiny_files(policy, symbols))
         variables = _new_weights(model.arch, config.seed)
     else:
-        model, variables = load_policy(policy)
+        model, variables = load_pretrained(policy)
     model = model.with_adapters(policy.lora_rank, policy.lora_alpha)
     if policy.lora_rank:
         variables |= init_adapters(model.arch, jax.random.key(seeding.integer(config.seed, "lora")))
     return model, variables
 
 
-def load_policy(policy: PolicyConfig) -> tuple[Model, Variables]:
+def load_pretrained(policy: PolicyConfig) -> tuple[Model, Variables]:
     """A Hub model, a model folder, or a run folder. The result has no adapters."""
     run = RunFolder(Path(policy.name))
     if run.is_run:
@@ -104,7 +102,7 @@ def frozen_weights(run: RunFolder, model: Model) -> Variables:
         bases = [_new_weights(arch, config.seed)]
     elif (other := RunFolder(Path(policy.name))).is_run:  # format 1 did not say which checkpoint
         names = map(str, reversed(other.checkpoints().positions()))
-        bases = (load_policy(dataclasses.replace(policy, revision=name))[1] for name in names)
+        bases = (load_pretrained(dataclasses.replace(policy, revision=name))[1] for name in names)
     else:
         bases = [read_weights(model_folder(policy.name, policy.revision), arch)]
     for base in bases:

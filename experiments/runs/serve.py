@@ -127,7 +127,7 @@ def _load_engine(config: Config) -> tuple[AsyncEngine, Variables, str]:
         version = str(run.checkpoints().find(config.policy.revision))
         model, variables = policies.trained_policy(run, version, config.policy.chat_template_kwargs)
     else:
-        model, variables = policies.load_policy(config.policy)
+        model, variables = policies.load_pretrained(config.policy)
         version = fingerprint(variables)
     model, rollout = on_devices(model, config, devices), config.rollout
     tokens = min(rollout.max_tokens or CONTEXT_TOKENS, model.context_length)

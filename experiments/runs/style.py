@@ -20,6 +20,8 @@ _DARK = "#000000", "#882255", "#999933", "#332288", "#661100"
 PALETTE = BLUE, ORANGE, GREEN, RED, PINK, SKY, *_DARK, GREY
 _ALGORITHMS = "grpo rloo grpo_passk cispo dmpo dpo dapo gspo dr_grpo analytic_passk turn_grpo sft"
 _COLOURS = dict(zip(_ALGORITHMS.split(), PALETTE, strict=True))
+_COLOURS |= {"gigpo": "#44aa99", "ppo": "#aa4499", "sapo": "#117733", "dppo": "#cc6677"}
+_COLOURS |= {"distill": "#ddcc77"}
 _MARKERS, _DASHES = "os^DvPX*<>ph", ("-", "--", ":", "-.")
 
 Look = dict[str, Any]
@@ -31,9 +33,10 @@ def looks(algorithms: Sequence[str]) -> list[Look]:
     Variants of a single algorithm have no use for that, and get a colour each.
     """
     if len(set(algorithms)) == 1:
-        first = PALETTE.index(_COLOURS.get(algorithms[0], BLUE))
-        places = [divmod(i, len(PALETTE)) for i in range(len(algorithms))]
-        chosen = [(PALETTE[(first + place) % len(PALETTE)], lap) for lap, place in places]
+        palette = list(dict.fromkeys([*PALETTE, *_COLOURS.values()]))
+        first = palette.index(_COLOURS.get(algorithms[0], BLUE))
+        places = [divmod(i, len(palette)) for i in range(len(algorithms))]
+        chosen = [(palette[(first + place) % len(palette)], lap) for lap, place in places]
     else:
         seen: dict[str, Any] = collections.defaultdict(itertools.count)
         chosen = [(_COLOURS.get(name, GREY), next(seen[name])) for name in algorithms]

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import functools
+import json
 import numbers
 import reprlib
 import time
@@ -30,6 +31,7 @@ class Report(NamedTuple):
     reward: float | list[float]
     metrics: dict[str, float]
     success: bool | None
+    states: list[str] | None = None
 
 
 class _Ended(NamedTuple):
@@ -78,6 +80,8 @@ class OpenEpisodes:
         if recorder.had_no_room:
             return await asyncio.shield(self._lost(recorder, recorder.had_no_room, report))
         turns = len(recorder.turns)
+        if report.states is not None and len(report.states) != turns:
+            raise BadField("states", f"it has {len(report.states)} keys, for {turns} turns")
         if not isinstance(report.reward, list):
             recorder.episode.rewards = [0.0] * (turns - 1) + [report.reward]
         elif len(report.reward) == turns:
@@ -85,6 +89,7 @@ class OpenEpisodes:
         else:
             raise BadField("reward", f"it has {len(report.reward)} numbers, for {turns} turns")
         recorder.episode.metrics = report.metrics
+        recorder.episode.states = list(report.states or ())
         recorder.episode.verdict = None if report.success is None else bool(report.success)
         return await asyncio.shield(self._end(recorder, recorder.limit or End.FINISHED, report))
 
@@ -144,7 +149,10 @@ def read_report(body: Json) -> Report:
     if len(metrics) > _MOST_METRICS or any(len(name) > _LONGEST_NAME for name in metrics):
         raise BadField("metrics", f"expected {_MOST_METRICS} at most, with short names")
     values = {name: _finite(x, f"metrics.{name}") for name, x in metrics.items() if x is not None}
-    return Report(reward, values, success)
+    if (states := body.get("states")) is not None:
+        keys = expect(states, list, "states", "a list with a key for each turn")
+        states = [json.dumps(key, sort_keys=True) for key in keys]
+    return Report(reward, values, success, states)
 
 
 def _finite(value: Any, field: str) -> float:

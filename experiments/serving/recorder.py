@@ -52,6 +52,12 @@ class Turn:
             turns.append(turns[-1].parent)
         return turns[::-1]
 
+    def observation(self) -> tuple[str, ...]:
+        """What the harness sent after the assistant's last message."""
+        roles = "assistant", "system"
+        latest = itertools.takewhile(lambda m: m["role"] not in roles, reversed(self.messages))
+        return tuple(message["content"] for message in latest)
+
     def context(self) -> np.ndarray:
         """All the tokens up to its last."""
         return np.concatenate([x for t in self.path() if t.tokens for x in t.tokens[:2]]).astype(
@@ -144,6 +150,7 @@ class Recorder:
         return dataclasses.replace(
             self.episode,
             rows=[_row(path) for path in paths.values()],
+            states=self.episode.states or [turn.observation() for turn in self.turns],
             truncated_turns=sum(turn.truncated for turn in self.turns),
             input_tokens=sum(whole - sampled for whole, sampled in sizes),
             output_tokens=sum(sampled for _, sampled in sizes),

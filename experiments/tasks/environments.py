@@ -78,19 +78,19 @@ class EnvSpec:
         if self.no_training:
             raise UserError(f"turnax will not train on {self.name}: {self.no_training}")
 
-    def reset(self, env: TextEnv, start: Start) -> str:
-        """Starts one of the split's tasks, and returns its prompt."""
+    def reset(self, env: TextEnv, start: Start) -> tuple[str, Any]:
+        """Starts one of the split's tasks, and returns its prompt and its info."""
         env.set_wrapper_attr("training_step", start.step, force=False)
         task = int(self.task_ids[start.split][start.task])
         seed = seeding.integer("task", task) if self.seed_is_task else int(start.seed)
-        evolved = {} if start.content is None else {"content": start.content}
+        evolved = {} if start.task_override is None else {"content": start.task_override}
         result = env.reset(seed=seed, options={"task": task, "split": start.split} | evolved)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], str)):
             raise UserError(f"{self.name} is not a text environment: reset() must give (str, info)")
-        return result[0]
+        return result[0], result[1]
 
 
-def open_environment(config: EnvConfig, timeout: float = RolloutConfig.step_timeout) -> EnvSpec:
+def open_env_spec(config: EnvConfig, timeout: float = RolloutConfig.step_timeout) -> EnvSpec:
     config = dataclasses.replace(config, options=with_secrets(config.options, "env"))
     name, factory, secrets = config.name, _factory(config), secrets_in(config.options)
 

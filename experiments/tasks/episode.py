@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from turnax.algos.trajectory import End
@@ -20,7 +20,7 @@ class Start(NamedTuple):
     seed: int  # the environment's
     step: int = 0  # of RL, for rewards that follow a schedule
     history: tuple[tuple[int, ...], ...] = ()  # turns to replay first
-    content: Any = None  # an evolved task, in place of the one at `task`
+    task_override: Any = None  # an evolved task, in place of the one at `task`
 
 
 class Action(NamedTuple):
@@ -54,9 +54,12 @@ class EpisodeRow:
 
 @dataclasses.dataclass
 class Episode:
-    """It has one row, unless a harness rewrote its history, or it was lost before its prompt."""
+    """It has one row, unless its history was cut or rewritten, or it was lost before its prompt."""
 
     rows: list[EpisodeRow] = dataclasses.field(default_factory=list)
+    # In an environment: the prompt, and then each turn and the observation after it.
+    texts: list[str] = dataclasses.field(default_factory=list)
+    states: list[Hashable] = dataclasses.field(default_factory=list)  # in which each turn began
     rewards: list[float] = dataclasses.field(default_factory=list)  # one for each turn
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     verdict: bool | None = None  # the verifier's, if it gave one
@@ -77,13 +80,8 @@ class Episode:
 
     @property
     def messages(self) -> list[Message]:
-        """Of its last row."""
+        """Of its last row, which is what the agent sees."""
         return self.rows[-1].conversation.messages if self.rows else []
-
-    @property
-    def texts(self) -> list[str]:
-        """In an environment, the prompt, and then each turn and the observation after it."""
-        return [message["content"] for message in self.messages if message["role"] != "system"]
 
     def lose(self, why: str) -> None:
         """Ends it for a fault that is not the agent's, which keeps it out of every figure."""

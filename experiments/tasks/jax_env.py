@@ -20,8 +20,8 @@ class StepResult(NamedTuple):
 class JaxEnv(Protocol):
     """A pytree that plays one episode in JAX. `PAD` may stand anywhere among its tokens."""
 
-    def tasks(self, split: str, indices: np.ndarray, contents: Sequence[Any] = ()) -> Any:
-        """A pytree with a first axis of those tasks. A content that is not None replaces one."""
+    def tasks(self, split: str, indices: np.ndarray, task_overrides: Sequence[Any] = ()) -> Any:
+        """A pytree with a first axis of those tasks. An override that is not None replaces one."""
 
     def reset(self, task: Any, seed: jax.Array, step: jax.Array) -> tuple[Any, jax.Array]:
         """The state, and the prompt. `step` is the RL step, which a reward may depend on."""

@@ -1,9 +1,10 @@
 """Checks what an environment's `step` returns against docs/environments.md."""
 
+import json
 import math
 import numbers
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from turnax.algos.trajectory import LARGEST_REWARD
@@ -17,6 +18,7 @@ class Step(NamedTuple):
     truncated: bool
     success: bool | None  # None if it has not said
     metrics: dict[str, float]
+    state: Hashable = None
 
 
 def checked_step(name: str, result: Any) -> Step:
@@ -49,7 +51,26 @@ def checked_step(name: str, result: Any) -> Step:
         for key, value in (info.get("metrics") or {}).items()
         if _is_number(value)
     }
-    return Step(observation, reward, *ends, success, metrics)
+    return Step(observation, reward, *ends, success, metrics, state_key(name, info))
+
+
+def state_key(name: str, info: Any) -> Hashable:
+    """An environment's own key for its state, as text, since it may change the object later."""
+    if not isinstance(info, Mapping) or (key := info.get("state_key")) is None:
+        return None
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, set | frozenset):
+            return sorted(json.dumps(item, default=plain) for item in value)
+        return value.hex() if isinstance(value, bytes) else value.tolist()
+
+    try:
+        return "key", json.dumps(key, sort_keys=True, default=plain)
+    except (TypeError, ValueError, AttributeError):
+        raise UserError(
+            f"{name}: info['state_key'] must be made of text, numbers, lists, dictionaries and "
+            f"arrays, and is {reprlib.repr(key)}"
+        ) from None
 
 
 def _flag(value: Any, what: str) -> bool | None:

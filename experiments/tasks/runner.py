@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -10,27 +10,29 @@ import numpy as np
 from turnax.algos.trajectory import LARGEST_REWARD, End
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.redaction import redacted
-from turnax.experiments.data.conversations import Conversation
+from turnax.experiments.data.conversations import Conversation, untrained
 from turnax.experiments.tasks.environments import TextEnv, attribute
 from turnax.experiments.tasks.episode import PROMPT_TOO_LONG, Action, Episode, EpisodeRow, Start
 from turnax.experiments.tasks.guard import EnvError, GuardedEnv
-from turnax.experiments.tasks.protocol import checked_step
+from turnax.experiments.tasks.protocol import checked_step, state_key
 
 
 class EnvRunner:
-    def __init__(self, env: GuardedEnv, max_turns: int) -> None:
-        self.env, self.spec, self._max_turns = env, env.spec, max_turns
+    def __init__(self, env: GuardedEnv, max_turns: int, history: int | None = None) -> None:
+        self.env, self.spec, self._max_turns, self._history = env, env.spec, max_turns, history
 
     def reset(self, start: Start) -> Self:
         self.start, self.episode, self._began = start, Episode(), time.perf_counter()
         self._task = f"{start.split} task {self.spec.task_ids[start.split][start.task]}"
         try:
-            prompt = self.env.call(f"reset() of {self._task}", lambda e: self.spec.reset(e, start))
+            what = f"reset() of {self._task}"
+            prompt, info = self.env.call(what, lambda env: self.spec.reset(env, start))
         except EnvError as error:
             self.episode.lose(str(error))
         else:
-            messages = self.spec.messages([self._visible(prompt)])
-            self.episode.rows.append(EpisodeRow(Conversation(messages, self.spec.tools)))
+            self.episode.texts.append(self._visible(prompt))
+            self._state = state_key(self.spec.name, info) or self.episode.texts[0]
+            self._add_row(self.episode.texts)
         return self
 
     def run(self, actions: Iterable[Action]) -> Self:
@@ -60,8 +62,10 @@ class EnvRunner:
         step = checked_step(self.spec.name, result)
         if math.isnan(step.reward):
             raise EnvError(f"ValueError: the reward is {result[1]}")
-        observation = {"role": self.spec.reply_role, "content": self._visible(step.observation)}
-        episode.messages.extend([{"role": "assistant", "content": action.text}, observation])
+        episode.texts += [action.text, self._visible(step.observation)]
+        episode.messages.extend(self.spec.messages(["", *episode.texts[-2:]])[-2:])
+        episode.states.append(self._state)
+        self._state = step.state or episode.texts[-1]
         episode.rewards.append(step.reward)
         episode.verdict = step.success
         episode.metrics |= step.metrics
@@ -73,6 +77,12 @@ class EnvRunner:
             episode.end = End.FINISHED if step.terminated else End.TURN_LIMIT
         elif turn == self._max_turns:
             self._cut_off(End.TURN_LIMIT)
+        elif turn > (shown := self._history or turn):
+            self._add_row([episode.texts[0], *episode.texts[-2 * shown :]])
+
+    def _add_row(self, texts: Sequence[str]) -> None:
+        messages = list(map(untrained, self.spec.messages(texts)))
+        self.episode.rows.append(EpisodeRow(Conversation(messages, self.spec.tools)))
 
     def _cut_off(self, end: End) -> None:
         """Ends an episode that its environment takes to be under way."""

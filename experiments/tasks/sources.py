@@ -1,20 +1,21 @@
 """Where a run's episodes come from: an environment, or a harness with its task files."""
 
 from turnax.experiments.config.schema import Config
-from turnax.experiments.tasks.environments import TRAINING_TASKS, EnvSpec, open_environment
+from turnax.experiments.tasks.environments import TRAINING_TASKS, EnvSpec, open_env_spec
 from turnax.experiments.tasks.harness import Harness, open_harness
 from turnax.experiments.tasks.splits import with_checked_split
 
 TaskSource = EnvSpec | Harness
 
 
-def open_task_source(config: Config) -> TaskSource | None:
+def open_environment(config: Config) -> TaskSource | None:
+    """The config's `env` or `harness`, with its training and held-out tasks."""
     if config.harness:
         return open_harness(config.harness)
     if config.env is None:
         return None
     timeout = config.rollout.step_timeout
-    return with_checked_split(open_environment(config.env, timeout), timeout)
+    return with_checked_split(open_env_spec(config.env, timeout), timeout)
 
 
 def evaluated_on(config: Config, task_source: TaskSource) -> str:

@@ -63,7 +63,7 @@ def _by_prompts(env: GuardedEnv) -> str:
     def prompt(split: str, task: int) -> int:
         """Without an id or a time of day, which would make every prompt a new one."""
         start = Start(split, task, 0)
-        first, second = (env.call("reset()", lambda e: spec.reset(e, start)) for _ in range(2))
+        first, second = (env.call("reset()", lambda e: spec.reset(e, start)[0]) for _ in range(2))
         if first == second:
             return hash(first)
         pairs = itertools.zip_longest(_STAMP.split(first), _STAMP.split(second))

@@ -42,9 +42,9 @@ class SymbolView(struct.PyTreeNode):
     env: Environment = struct.field(pytree_node=False)
     symbols: Symbols
 
-    def tasks(self, split: str, indices: np.ndarray, contents: Sequence[Any] = ()) -> Any:
+    def tasks(self, split: str, indices: np.ndarray, task_overrides: Sequence[Any] = ()) -> Any:
         tasks = jax.tree.map(lambda x: x[indices], self.env.tasks[split])
-        for i, content in enumerate(contents):
+        for i, content in enumerate(task_overrides):
             if self.env.space and content is not None:
                 for column, value in zip(tasks, self.env.space.task(content), strict=True):
                     column[i] = value

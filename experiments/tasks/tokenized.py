@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Self
 
@@ -23,14 +24,15 @@ TURN_TOKENS, EPISODE_TOKENS = 128, 1024  # by default
 class Limits:
     max_turns: int
     turn_tokens: int  # sampled in one turn
-    max_tokens: int  # in an episode, after the shared prefix
+    max_tokens: int  # in a context, after the shared prefix
+    history: int | None = None  # the most earlier turns that a context shows
 
 
 def text_limits(env: EnvSpec, config: RolloutConfig) -> Limits:
     """For a model that reads words, on this machine or behind an endpoint."""
     max_tokens = config.max_tokens or EPISODE_TOKENS
     turn_tokens = min(config.turn_tokens or TURN_TOKENS, max_tokens)
-    return Limits(config.max_turns or env.turn_limit, turn_tokens, max_tokens)
+    return Limits(config.max_turns or env.turn_limit, turn_tokens, max_tokens, config.history)
 
 
 class TokenizedEnv:
@@ -53,10 +55,10 @@ class TokenizedEnv:
         return self.chat.between(last, [{"role": self.env.reply_role, "content": observation}])
 
     def _limits(self, config: RolloutConfig) -> Limits:
-        max_turns, turn_tokens, max_tokens = dataclasses.astuple(text_limits(self.env, config))
+        max_turns, turn_tokens, max_tokens, _ = dataclasses.astuple(text_limits(self.env, config))
         with GuardedEnv(self.env, config.step_timeout) as env:
             try:
-                prompt = env.call("reset()", lambda e: self.env.reset(e, Start("train", 0, 0)))
+                prompt, _ = env.call("reset()", lambda e: self.env.reset(e, Start("train", 0, 0)))
             except EnvError as error:
                 raise UserError(f"{self.env.name} failed to reset: {error}") from error
             declaration = env.call("reading it", lambda e: attribute(e, "declaration"))
@@ -64,7 +66,8 @@ class TokenizedEnv:
         if self.knows_symbols and declaration is not None:  # room for the longest possible episode
             turn_tokens = config.turn_tokens or longest_call(declaration) + 1
             observation = len(declaration.fields) + 2
-            max_tokens = observation + max_turns * (turn_tokens + 1 + observation)
+            shown = min(max_turns, (config.history or max_turns) + 1)
+            max_tokens = observation + shown * (turn_tokens + 1 + observation)
         room = self.model.context_length - len(self.prefix)
         if first >= room:
             raise UserError(
@@ -77,26 +80,26 @@ class TokenizedEnv:
                 f"the first task's prompt takes {first} tokens, which leaves none of "
                 f"rollout.max_tokens ({max_tokens}) for the agent"
             )
-        return Limits(max_turns, min(turn_tokens, max_tokens), max_tokens)
+        return Limits(max_turns, min(turn_tokens, max_tokens), max_tokens, config.history)
 
 
 class TokenRunner(EnvRunner):
     """Also records the tokens that the model reads and samples, and stops at `max_tokens`."""
 
     def __init__(self, env: GuardedEnv, tokenized: TokenizedEnv) -> None:
-        super().__init__(env, tokenized.limits.max_turns)
+        super().__init__(env, tokenized.limits.max_turns, tokenized.limits.history)
         self._tokenized, self._chat, self._limits = tokenized, tokenized.chat, tokenized.limits
 
     def reset(self, start: Start) -> Self:
+        self._turns: list[list[int]] = []  # the tokens of each, and of the observation after it
         if super().reset(start).episode.error is None:
-            self.episode.rows[0].append(self._tokenized.prefix.tolist())
-            self._observe(self._tokenized.opening(self.episode.texts[0]))
+            self._begin_row()
         return self.run(map(self.action, start.history))
 
     @property
     def context(self) -> list[int]:
         """The tokens so far, after the prefix."""
-        return self.episode.rows[0].tokens[len(self._tokenized.prefix) :]
+        return self.episode.rows[-1].tokens[len(self._tokenized.prefix) :]
 
     @property
     def turn_tokens(self) -> int:
@@ -105,20 +108,30 @@ class TokenRunner(EnvRunner):
 
     def action(self, tokens: Sequence[int], logp: Sequence[float] = ()) -> Action:
         """A turn that was cut short is sent to the environment as far as it got."""
-        counts = len(self.episode.rows[0].tokens), len(tokens)
+        counts = len(self.episode.rows[-1].tokens), len(tokens)
         truncated = not self._chat.ends_turn(tokens)
         return Action(self._chat.decode(tokens), *counts, truncated, tokens, logp)
 
     def _step(self, action: Action) -> None:
-        self.episode.rows[0].append(action.tokens, action.logp, len(self.episode.rewards))
+        self.episode.rows[-1].append(action.tokens, action.logp, len(self.episode.rewards))
         super()._step(action)
         if self.episode.error is None:
-            observation = self.episode.messages[-1]["content"]
-            self._observe(self._tokenized.reply(action.tokens[-1], observation))
+            reply = self._tokenized.reply(action.tokens[-1], self.episode.texts[-1])
+            self._turns.append([*action.tokens, *reply])
+            if self.episode.rows[-1].tokens:
+                self._observe(reply)
+            else:
+                self._begin_row()
+
+    def _begin_row(self) -> None:
+        """Earlier turns come as the tokens that were sampled, and are not trained again."""
+        self.episode.rows[-1].append(self._tokenized.prefix.tolist())
+        shown = itertools.chain(*self._turns[-(self._limits.history or 0) :])
+        self._observe([*self._tokenized.opening(self.episode.texts[0]), *shown])
 
     def _observe(self, tokens: Sequence[int]) -> None:
         if len(self.context) + len(tokens) < self._limits.max_tokens:
-            self.episode.rows[0].append(tokens)
+            self.episode.rows[-1].append(tokens)
         else:
             self.run_out_of_tokens(f"rollout.max_tokens ({self._limits.max_tokens})")
 

@@ -6,9 +6,9 @@ from turnax.experiments.config.schema import Config
 from turnax.experiments.core.devices import choose_devices, replicate
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.conversations import check_new_file, write_records
-from turnax.experiments.runs.policies import starting_policy
+from turnax.experiments.runs.policies import load_policy
 from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.tasks.sources import open_environment
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.demonstrations import as_pair
 from turnax.experiments.training.preference import sampled_pairs
@@ -20,10 +20,10 @@ def collect(config: Config, out: str | Path, *, pairs: bool = False) -> int:
     check_new_file(Path(out))
     if not (pairs or config.sft.demonstrator or config.sft.teacher):
         raise UserError("nobody is there to play: set sft.demonstrator or sft.teacher")
-    devices, env = choose_devices(config.devices), open_task_source(config)
+    devices, env = choose_devices(config.devices), open_environment(config)
     if isinstance(env, EnvSpec):
         env.check_trainable()
-    model, variables = starting_policy(config, env)
+    model, variables = load_policy(config, env)
     with TrainContext(config, model, env, devices) as context:
         if pairs:
             sampled, _ = sampled_pairs(context, replicate(variables, devices))

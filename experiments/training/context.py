@@ -44,14 +44,19 @@ class TrainContext(contextlib.ExitStack):
         tasks = source.num_tasks("train") if config.curriculum.mode == "probe" else 0
         evaluated = min(config.eval.tasks, source.num_tasks(config.eval.split))
         trained = max(tasks, config.rl.tasks) * config.rl.group_size
-        most = max(trained, evaluated * config.eval.samples)
-        most, recordings = -(-most // jax.process_count()), folder.recordings if folder else None
-        text = open_rollouts(model, source, config.rollout, devices, most, recordings)
-        self.limits, compiled = text.limits, None
-        if isinstance(text, HostedRollouts):
-            self._tokenized = text.tokenized
-            compiled = open_compiled(text.tokenized, config.rollout, devices)
-        self.rollouts = over_hosts(compiled or text)
+        max_episodes = max(trained, evaluated * config.eval.samples)
+        max_episodes, recordings = (
+            -(-max_episodes // jax.process_count()),
+            folder.recordings if folder else None,
+        )
+        text_rollouts = open_rollouts(
+            model, source, config.rollout, devices, max_episodes, recordings
+        )
+        self.limits, compiled = text_rollouts.limits, None
+        if isinstance(text_rollouts, HostedRollouts):
+            self._tokenized = text_rollouts.tokenized
+            compiled = open_compiled(text_rollouts.tokenized, config.rollout, devices)
+        self.rollouts = over_hosts(compiled or text_rollouts)
         self.callback(self.rollouts.close)
 
     @property

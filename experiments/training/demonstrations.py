@@ -27,24 +27,25 @@ class Segment(NamedTuple):
     episode: Episode
     turns: range
     retokenize: bool = False  # its tokens are another model's
+    row: int = 0  # under `rollout.history`, an episode has several
 
     @property
     def tokens(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(filter(None, map(self.episode.rows[0].tokens_of, self.turns)))
+        return tuple(filter(None, map(self.episode.rows[self.row].tokens_of, self.turns)))
 
     def example(self, chat: Chat) -> Example:
         """In the tokens in which it was sampled, where the model can read those."""
         if self.retokenize:
             return encode(chat, self.conversation())
-        row, turns = self.episode.rows[0], self.turns
+        row, turns = self.episode.rows[self.row], self.turns
         return example(row.tokens, [t - turns.start if t in turns else -1 for t in row.turn])
 
     def conversation(self, turns: int | None = None) -> Conversation:
         """Up to the end of the segment, or else of that many turns."""
-        whole = self.episode.rows[0].conversation
-        turns = self.turns.stop if turns is None else turns
-        end = len(whole.messages) - 2 * max(len(self.episode.rewards) - turns, 0)
-        return Conversation(whole.messages[:end], whole.tools, self.episode.total_reward)
+        row, turns = self.episode.rows[self.row], self.turns.stop if turns is None else turns
+        messages, later = row.conversation.messages, max(max(row.turn) + 1 - turns, 0)
+        kept = messages[: len(messages) - 2 * later]
+        return Conversation(kept, row.conversation.tools, self.episode.total_reward)
 
 
 def as_pair(chosen: Segment, rejected: Segment) -> Pair:
@@ -72,7 +73,7 @@ def collect_demonstrations(
         best = max((segment.episode.total_reward for segment in whole), default=None)
         raise UserError(f"no episode reached sft.min_reward ({threshold}): the best scored {best}")
     _log.info("kept %d of %d episodes for SFT", len(kept), config.episodes)
-    return kept
+    return [x._replace(row=row) for x in kept for row in range(len(x.episode.rows))]
 
 
 def collect_pairs(

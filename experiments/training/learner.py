@@ -23,7 +23,7 @@ class Learner(Scorer):
         temperature: float = 1.0,
     ) -> tuple[TrainState, dict[str, float]]:
         """One optimiser step. It reuses the memory of `state`, which cannot be read again."""
-        batch = self.batch(rows, temperature, objective.rows_together)
+        batch = self.batch(rows, temperature, objective.rows_per_example)
         state, metrics = _pmapped(self.arch, self.devices)(state, batch, objective, optimizer)
         return state, {name: float(value) for name, value in jax.device_get(metrics).items()}
 

@@ -32,7 +32,7 @@ from turnax.experiments.runs.folder import RunFolder, kept_checkpoints, lock_run
 from turnax.experiments.runs.learning_curve import plot_learning_curve
 from turnax.experiments.runs.metrics_log import Row, open_log, read_metrics, rows_up_to
 from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.sources import TaskSource, evaluated_on, open_task_source
+from turnax.experiments.tasks.sources import TaskSource, evaluated_on, open_environment
 from turnax.experiments.training import monitor
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.judge.stage import JudgeStage
@@ -89,7 +89,7 @@ def train(
         if resumed:
             (model, variables), info = policies.trained_policy(folder), folder.info()
         else:
-            model, variables = policies.starting_policy(config, source)
+            model, variables = policies.load_policy(config, source)
             info = new_info(devices, fingerprint(variables))
         hosts.check_same({"the fingerprint of the weights": fingerprint(variables)})
         state = replicate(TrainState(*policies.split_weights(variables), None), devices)
@@ -124,7 +124,7 @@ def check(config: Config) -> list[str]:
     """Raises what `train` would before any episode, and gives its warnings."""
     gated_areas(config)
     devices, source = choose_devices(config.devices), _trainable_source(config)
-    model = policies.starting_policy(config, source)[0]
+    model = policies.load_policy(config, source)[0]
     with TrainContext(config, model, source, devices) as context:
         for name in config.plan:
             (read_files if name == "sft" else STAGES[name])(context)  # SFT would run its episodes
@@ -132,7 +132,7 @@ def check(config: Config) -> list[str]:
 
 
 def _trainable_source(config: Config) -> TaskSource | None:
-    source = open_task_source(config)
+    source = open_environment(config)
     if isinstance(source, EnvSpec) and any(config.plan.values()):
         source.check_trainable()
     return source
@@ -188,7 +188,7 @@ class _Loop:
                     self.checkpoints.save(
                         at,
                         score=score,
-                        weights=self.state.train.trained,
+                        weights=self.state.train.policy,
                         optimizer=self.state.train.opt_state if step else None,
                         memory=(self.state.arrays(), baseline),
                     )
@@ -199,7 +199,8 @@ class _Loop:
     def _start(self, name: str, stage: Stage[Any], resumed: Position | None) -> float:
         """Sets the stage's first state, and gives the seconds that the stage took to get ready."""
         # Without the last stage's optimiser, so that two are never held at once.
-        self.state = StageState(train=(train := self.state.train._replace(opt_state=None)))
+        train = TrainState(self.state.train.policy, self.state.train.frozen, None)
+        self.state = StageState(train=train)
         started, devices, reference = time.perf_counter(), self.context.devices, None
         if stage.needs_reference and resumed:
             at, arch = Position(name, 0), self.context.model.arch
@@ -207,7 +208,7 @@ class _Loop:
         elif stage.needs_reference:
             reference = copy_weights(train.trained)
         state = stage.init(train, reference and train.frozen | dict(reference))
-        seconds, reference = time.perf_counter() - started, None
+        seconds, train, reference = time.perf_counter() - started, state.train, None
         if resumed and resumed.step:
             shapes = jax.eval_shape(fresh_optimizer_state, train.trained)
             opt_state = self.checkpoints.read(resumed, "optimizer", shapes)

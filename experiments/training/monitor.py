@@ -1,6 +1,7 @@
 """What is measured between steps: held-out success, and apart from it the training reward."""
 
 import dataclasses
+import functools
 import time
 
 import numpy as np
@@ -28,19 +29,26 @@ def is_due(context: TrainContext, stage: str, step: int) -> bool:
     return bool(scheduled) or step in (0, config.plan[stage])
 
 
+def evaluator_of(
+    context: TrainContext,
+    variables: Variables,
+    config: EvalConfig,
+    rl_step: int = 0,
+    version: str | None = None,
+) -> Evaluator[Trajectory]:
+    def roll_out(request: RolloutRequest) -> Trajectory:
+        request = dataclasses.replace(request, step=rl_step, policy_version=version)
+        return context.rollouts(variables, request)
+
+    return Evaluator(config, context.num_tasks(config.split), roll_out)
+
+
 def evaluate_step(
     context: TrainContext, variables: Variables, at: Position, baseline: np.ndarray | None
 ) -> tuple[Evaluator[Trajectory], Metrics]:
     """`baseline` is each task's success at step 0, against which the gain is measured."""
     started, config, (stage, step) = time.perf_counter(), context.config, at
-
-    def evaluator_for(settings: EvalConfig, rl_step: int = 0) -> Evaluator[Trajectory]:
-        def roll_out(request: RolloutRequest) -> Trajectory:
-            request = dataclasses.replace(request, step=rl_step, policy_version=str(at))
-            return context.rollouts(variables, request)
-
-        return Evaluator(settings, context.num_tasks(settings.split), roll_out)
-
+    evaluator_for = functools.partial(evaluator_of, context, variables, version=str(at))
     evaluator = evaluator_for(config.eval)
     metrics = prefixed("eval", success_metrics(evaluator.held_out, baseline))
     if config.monitor.tasks and stage != "sft" and config.plan[stage]:

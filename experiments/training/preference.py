@@ -16,9 +16,9 @@ from turnax.experiments.rollout.external import demonstrator
 from turnax.experiments.rollout.hosted import HostedRollouts
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks.episode import Episode
-from turnax.experiments.training.algorithm import preference_objective
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.demonstrations import Segment, collect_pairs
+from turnax.experiments.training.parts import preference_objective
 from turnax.experiments.training.stage import (
     StageState,
     budget_metrics,
@@ -41,6 +41,8 @@ class PreferenceStage:
             raise UserError("set preference.data or preference.demonstrator, and not both")
         if not config.data and context.config.env is None:
             raise UserError("there are no pairs to learn from: set preference.data, or env")
+        if not config.data and context.config.rollout.history:
+            raise UserError("rollout.history cannot be used with pairs from an environment")
         if config.demonstrator:
             demonstrator(context.tokenized, config.demonstrator)  # a wrong name fails now
         path, model = config.data, context.model
@@ -64,7 +66,7 @@ class PreferenceStage:
         for start in range(0, len(reached), size):
             index = _sides(np.resize(reached[start : start + size], size))
             rows = self._rows(index)
-            scores = self._context.learner.score(reference, rows, together=2)
+            scores = self._context.learner.score(reference, rows, rows_per_example=2)
             for i, logp, mask in zip(index.tolist(), scores, rows.targets.mask, strict=True):
                 self._ref_logp.setdefault(i, logp[mask])
         return StageState(train=train, checksum=self._checksum)

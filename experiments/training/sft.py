@@ -21,7 +21,7 @@ from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.rollout.external import demonstrator
 from turnax.experiments.rollout.hosted import HostedRollouts
-from turnax.experiments.runs.policies import load_policy
+from turnax.experiments.runs.policies import load_pretrained
 from turnax.experiments.tasks.tokenized import TokenizedEnv
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.demonstrations import Segment, collect_demonstrations
@@ -85,10 +85,11 @@ def demonstrations(context: TrainContext) -> list[Segment]:
     if config.teacher:
         env, rollout, devices = context.tokenized.env, context.config.rollout, context.devices
         teacher = PolicyConfig(name=config.teacher, revision=config.teacher_revision)
-        model, variables = load_policy(teacher)
+        model, variables = load_pretrained(teacher)
         # Tokens, and limits on them, mean something only for the tokenizer that they came from.
         is_foreign = model.files != context.model.files
-        limits = RolloutConfig(max_turns=rollout.max_turns) if is_foreign else rollout
+        in_turns = RolloutConfig(max_turns=rollout.max_turns, history=rollout.history)
+        limits = in_turns if is_foreign else rollout
         tokenized = TokenizedEnv(on_devices(model, context.config, devices), env, limits)
         hosted = HostedRollouts(tokenized, rollout, devices, config.episodes)
         with contextlib.closing(hosted):

@@ -44,7 +44,7 @@ class StageState:
 
     def restored(self, arrays: dict[str, Any], stage: str) -> Self:
         if arrays.get("files") != self.checksum:
-            what = "rl.judge" if stage == "rl" else f"the {stage} stage's data"
+            what = "rl.judge or rl.teacher" if stage == "rl" else f"the {stage} stage's data"
             raise UserError(f"{what} has changed since this run began with it")
         return self
 
@@ -76,12 +76,15 @@ def optimizer_at(context: TrainContext, stage: str, step: int, mastered: float =
     """
     config: OptimizerConfig = getattr(context.config, stage)
     model = context.model
-    default = _LEARNING_RATES[stage][0 if model.is_tiny else 1 if model.arch.lora_rank else 2]
-    default *= min(max(2 * (1 - mastered), 0.1), 1.0)
+    full = _LEARNING_RATES[stage][0 if model.is_tiny else 1 if model.arch.lora_rank else 2]
+    default = full * min(max(2 * (1 - mastered), 0.1), 1.0)
     rate = (config.learning_rate or default) * min(step / max(config.warmup_steps, 1), 1.0)
     if config.schedule == "linear":
-        rate *= 1 - (step - 1) / context.config.plan[stage]
-    return Optimizer(rate, config.weight_decay, config.max_grad_norm, config.b1, config.b2)
+        rate *= max(1 - (step - 1) / context.config.plan[stage], 0)
+    # By default, a step can move a value by about a tenth. The head follows the policy's schedule.
+    head_rate = context.config.rl.value_learning_rate or 0.1 / model.arch.width
+    settings = config.weight_decay, config.max_grad_norm, config.b1, config.b2
+    return Optimizer(rate, *settings, value_head_factor=head_rate / (config.learning_rate or full))
 
 
 def offline_update(

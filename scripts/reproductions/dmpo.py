@@ -18,7 +18,7 @@ from turnax.experiments.studies.comparison import figures
 from turnax.experiments.studies.reproduction.experiment import Experiment, Keys
 from turnax.experiments.studies.reproduction.running import Reproduction
 from turnax.experiments.studies.reproduction.verdicts import above
-from turnax.experiments.tasks.environments import open_environment
+from turnax.experiments.tasks.environments import open_env_spec
 from turnax.experiments.tasks.episode import Action, Episode, Start
 from turnax.experiments.tasks.guard import GuardedEnv
 from turnax.experiments.tasks.runner import EnvRunner
@@ -48,7 +48,7 @@ REJECTED = {"unequal lengths": _scripted("novice"), "noisy rejected": _rambler}
 
 
 def _pairs(rejected: Script, seed: int) -> Iterator[dict[str, Any]]:
-    spec, rng = open_environment(EnvConfig(name="game")), np.random.default_rng(seed)
+    spec, rng = open_env_spec(EnvConfig(name="game")), np.random.default_rng(seed)
     env = GuardedEnv(spec, RolloutConfig.step_timeout)
 
     def run(script: Script, task: int) -> Episode:

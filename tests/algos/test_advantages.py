@@ -86,3 +86,58 @@ def test_undiscounted_turn_advantages_start_at_grpos():
     rewards = np.random.default_rng(0).normal(size=(3, 8, 5)).astype(np.float32)
     first = algos.turn_advantages(rewards, gamma=1.0, eps=1e-6)[..., 0]
     np.testing.assert_allclose(first, algos.grpo_advantages(rewards.sum(-1)), atol=1e-5)
+
+
+def naive_gigpo(rewards, states, gamma, step_weight, normalize_std, weight_by_turns):
+    def relative(value, peers):
+        spread = np.std(peers, ddof=1) + 1e-6 if normalize_std and len(peers) > 1 else 1
+        return (value - np.mean(peers)) / spread
+
+    result = np.zeros(rewards.shape)
+    for g, i, t in np.argwhere(states >= 0):
+        own, turns = rewards[g] * (states[g] >= 0), (states[g] >= 0).sum(-1)
+        totals = np.repeat(own.sum(-1), turns if weight_by_turns else turns > 0)
+
+        def to_go(j, u, own=own):
+            return own[j, u:] @ gamma ** np.arange(own.shape[1] - u)
+
+        peers = [to_go(j, u) for j, u in np.argwhere(states[g] == states[g, i, t])]
+        result[g, i, t] = relative(own[i].sum(), totals) + step_weight * relative(
+            to_go(i, t), peers
+        )
+    return result
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gigpo_equals_a_naive_version_whatever_the_labels_and_the_padding(seed):
+    rng = np.random.default_rng(seed)
+    live = np.arange(6) < rng.integers(7, size=(3, 5, 1))
+    states = np.where(live, rng.choice([0, 7, 2**30, 123], live.shape), -1)
+    rewards = rng.normal(size=live.shape).astype(np.float32)
+    options = dict(gamma=0.8, step_weight=0.6, normalize_std=seed % 2, weight_by_turns=seed // 4)  # noqa: C408
+    actual = algos.gigpo_advantages(np.where(live, rewards, np.nan), states, **options)
+    np.testing.assert_allclose(actual, naive_gigpo(rewards, states, **options), atol=2e-4)
+
+
+def test_equal_episodes_get_exactly_zero_from_gigpo_and_from_whitening():
+    rewards, states = (
+        np.tile(np.float32([0.1, 0.7, 0.3]), (2, 7, 1)),
+        np.tile(np.arange(3), (2, 7, 1)),
+    )
+    for weight_by_turns in (False, True):
+        assert not algos.gigpo_advantages(rewards, states, weight_by_turns=weight_by_turns).any()
+    assert not algos.whiten(np.full((3, 7), 0.7, np.float32), np.ones((3, 7), bool)).any()
+    assert not algos.whiten(np.full((1, 2), np.nan), np.zeros((1, 2), bool)).any()
+
+
+def test_gae_skips_what_is_off_the_mask():
+    rewards, values = np.random.default_rng(0).normal(size=(2, 1, 5))
+    mask = np.array([[0, 1, 0, 0, 1, 1, 0, 1, 1, 0]], bool)
+    spread = np.full((2, 1, 10), np.nan)
+    spread[:, mask] = rewards[0], values[0]
+    dense = algos.gae_advantages(rewards, values, np.ones((1, 5), bool), gamma=0.9, lam=0.7)
+    for actual, expected in zip(
+        algos.gae_advantages(*spread, mask, gamma=0.9, lam=0.7), dense, strict=True
+    ):
+        np.testing.assert_allclose(actual[mask], expected[0], rtol=1e-6)
+        assert not actual[~mask].any()

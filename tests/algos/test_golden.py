@@ -10,7 +10,8 @@ import pytest
 
 from turnax import algos
 
-CASES = json.loads((Path(__file__).parents[1] / "golden/losses.json").read_text())["cases"]
+GOLDEN = [path.read_text() for path in sorted(Path(__file__).parents[1].glob("golden/*.json"))]
+CASES = [case for text in GOLDEN for case in json.loads(text)["cases"]]
 
 
 def reduced(per_token):
@@ -55,7 +56,22 @@ def preference(function, marks):
     return run
 
 
+def gae(params, rewards, values, mask):
+    advantages, returns = algos.gae_advantages(rewards, values, mask, **params)
+    whitened = algos.whiten(advantages, mask)
+    return {"advantages": advantages, "returns": returns, "whitened": whitened}
+
+
+def critic(params, values, **inputs):
+    return reduced(unmasked(algos.value_loss))(params, values, **inputs)
+
+
 FUNCTIONS = {
+    "gae_advantages": gae,
+    "gigpo_advantages": lambda params, **x: {"advantages": algos.gigpo_advantages(**x, **params)},
+    "value_loss": critic,
+    "sapo_loss": reduced(unmasked(algos.sapo_loss)),
+    "dppo_loss": reduced(unmasked(algos.dppo_loss)),
     "grpo_advantage": advantage(algos.grpo_advantages),
     "rloo_advantage": advantage(algos.rloo_advantages),
     "passk_advantage": advantage(passk),
@@ -77,7 +93,7 @@ def pmapped(function):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_matches_the_peer(case, transform):
     inputs = {
-        name: np.array(value, int if name.endswith("turn") else float)
+        name: np.array(value, int if name.endswith(("turn", "states")) else float)
         for name, value in case["inputs"].items()
     }
     with jax.enable_x64(True):

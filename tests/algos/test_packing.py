@@ -8,18 +8,20 @@ from turnax.algos.packing import Packing, pack
 @pytest.mark.parametrize("seed", range(20))
 def test_every_trained_token_follows_exactly_its_own_history(seed):
     rng = np.random.default_rng(seed)
-    together, width = int(rng.integers(1, 3)), 12
+    rows_per_example, width = int(rng.integers(1, 3)), 12
     tokens = (rng.random((24, width)) < 0.15).astype(np.int32)  # long common starts
     trained = (rng.random(tokens.shape) < 0.5) & (np.arange(width) < rng.integers(0, 13, (24, 1)))
     trained[:, 0] = False
-    packed = pack(tokens, trained, Packing(nodes=32, block=4, together=together))
+    packed = pack(tokens, trained, Packing(nodes=32, block=4, rows_per_example=rows_per_example))
 
     seen = []
     for i in range(packed.num_trees):
         tree = jax.tree.map(lambda x, i=i: x[i], packed.trees)
         rows = tree.rows[tree.rows < len(tokens)]
         seen += rows.tolist()
-        assert (rows.reshape(-1, together) % together == np.arange(together)).all()
+        assert (
+            rows.reshape(-1, rows_per_example) % rows_per_example == np.arange(rows_per_example)
+        ).all()
         for row in rows:
             for position in np.flatnonzero(trained[row]):
                 target = packed.target_index[row, position]

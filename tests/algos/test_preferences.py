@@ -1,10 +1,12 @@
 import jax
 import numpy as np
 import pytest
-from jax.tree_util import Partial
 
 from turnax import algos
-from turnax.algos.objectives import Preference, Targets
+from turnax.algos.logprobs import Scores
+from turnax.algos.objectives import Targets
+from turnax.experiments import load_config
+from turnax.experiments.training.parts import preference_objective
 
 RNG = np.random.default_rng(0)
 CHOSEN, REJECTED = RNG.normal(size=(2, 5, 6)).astype(np.float32)
@@ -49,9 +51,10 @@ def test_padding_one_side_with_nan_changes_nothing(loss):
 
 def test_the_logged_margin_is_the_one_inside_the_loss():
     logp, turn = (np.stack(sides, 1).reshape(10, 6) for sides in ((CHOSEN, REJECTED), TURNS))
-    measured = Preference(Partial(algos.dmpo_loss, gamma=0.0)).measure(
-        logp, Targets(turn, ref_logp=0 * logp)
+    objective = preference_objective(
+        load_config("game-dmpo", ["algo.gamma=0", "algo.beta=0.1"]).algo
     )
+    measured = objective.measure(Scores(logp, logp), Targets(turn, ref_logp=0 * logp))
     margin = 0.1 * (CHOSEN[:, 1:3].sum(1) - REJECTED[:, 0])
     np.testing.assert_allclose(measured["preference/margin"][0], margin, atol=1e-6)
     np.testing.assert_array_equal(measured["preference/accuracy"][0], margin > 0)

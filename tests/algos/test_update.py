@@ -17,9 +17,11 @@ from support.models import ARCH, plain_logp, random_variables, relative_error
 from turnax import algos
 from turnax.algos.objectives import Likelihood, PolicyGradient, Preference
 from turnax.algos.policy.architecture import ComputeConfig
+from turnax.algos.policy.transformer import causal, forward, unembedding
 from turnax.algos.preferences import dpo_loss_of_turns
 from turnax.algos.reductions import REDUCTIONS
 from turnax.algos.update import AXIS, Optimizer, TrainState, gradient
+from turnax.experiments.core.plugins import parameters
 from turnax.experiments.inference.scoring import Rows, trained_rows
 from turnax.experiments.runs.policies import split_weights
 from turnax.experiments.training.learner import Learner
@@ -45,13 +47,22 @@ def make_rows(prefix=5):
     return trained_rows(prefix, tokens, turn, old_logp=old, ref_logp=ref, advantages=advantages)
 
 
+def as_part(function, **options):
+    def call(**offered):
+        return function(
+            **{k: offered[k] for k in parameters(function).keys() & offered.keys()}, **options
+        ), {}
+
+    return Partial(call)
+
+
 def policy_gradient(loss, mode, **options):
     def plain(logp, t):
         per_token = loss(logp, t.old_logp, t.advantages, t.mask)
         per_token += 0.1 * algos.kl_penalty(logp, t.ref_logp)
         return algos.aggregate(per_token, t.mask, mode=mode, **options)
 
-    return PolicyGradient(Partial(loss), Partial(REDUCTIONS[mode], **options), kl_coef=0.1), plain
+    return PolicyGradient(as_part(loss), as_part(REDUCTIONS[mode], **options), kl_coef=0.1), plain
 
 
 def clipped(logp, old_logp, advantages, mask):
@@ -62,13 +73,17 @@ def cispo(logp, old_logp, advantages, mask):
     return algos.cispo_loss(logp, old_logp, advantages, weight_max=1.5)
 
 
+def dppo(logp, old_logp, advantages, mask):
+    return algos.dppo_loss(logp, old_logp, advantages, delta_low=0.01, delta_high=0.01)
+
+
 def preference(loss):
     def plain(logp, t):
         logratio = logp - t.ref_logp
         per_pair = loss(logratio[::2], logratio[1::2], t.turn[::2], t.turn[1::2])
         return per_pair.mean(where=t.mask[::2].any(-1))
 
-    return Preference(Partial(loss)), plain
+    return Preference(as_part(loss)), plain
 
 
 OBJECTIVES = {
@@ -76,6 +91,11 @@ OBJECTIVES = {
     "gspo": policy_gradient(algos.gspo_loss, "seq-mean-token-mean"),
     "dpo": preference(dpo_loss_of_turns),
     "dmpo": preference(algos.dmpo_loss),
+    "sapo": policy_gradient(
+        lambda logp, old_logp, advantages, mask: algos.sapo_loss(logp, old_logp, advantages),
+        "seq-mean-token-mean",
+    ),
+    "dppo": policy_gradient(dppo, "token-mean"),
     "sft": (Likelihood(), lambda logp, t: -logp.mean(where=t.mask)),
     "grpo": policy_gradient(clipped, "token-mean"),
     "seq-mean": policy_gradient(clipped, "seq-mean-token-mean"),
@@ -99,9 +119,9 @@ def pmapped_gradient(arch, devices):
     return jax.pmap(functools.partial(gradient, arch), AXIS, in_axes=(None, 0, None), out_axes=None)
 
 
-def packed_gradient(rows, name, devices=1, micro_batch=160, arch=ARCH, together=2):
+def packed_gradient(rows, name, devices=1, micro_batch=160, arch=ARCH, rows_per_example=2):
     batch = Learner(arch, tuple(jax.devices()[:devices]), micro_batch).batch(
-        rows, TEMPERATURE, together
+        rows, TEMPERATURE, rows_per_example
     )
     state = TrainState(*split_weights(random_variables(arch)), None)
     grads, metrics = pmapped_gradient(arch, devices)(
@@ -142,14 +162,54 @@ def test_an_episode_split_over_rows_and_micro_batches_counts_once(name):
 
     rows = make_rows()
     targets = jax.tree.map(joined, rows.targets)
-    rows = Rows(rows.prefix, joined(rows.tokens), targets, np.ones(4, bool), split=4)
-    grads, loss, used = packed_gradient(rows, name, devices=2, micro_batch=96, together=1)
+    rows = Rows(rows.prefix, joined(rows.tokens), targets, np.ones(4, bool), rows_per_episode=4)
+    grads, loss, used = packed_gradient(rows, name, devices=2, micro_batch=96, rows_per_example=1)
     logp, backward = plain_scores(ARCH, 5)
     expected, d_logp = jax.value_and_grad(lambda x: OBJECTIVES[name][1](joined(x), targets))(logp)
     assert used > 2  # more than a device's episodes
     assert relative_error(grads, backward(d_logp)[0]) < 1e-5
     np.testing.assert_allclose(loss, expected, rtol=1e-5)
     assert (relative_error(grads, plain_gradient(name)[0]) > 0.1) == (name != "grpo")
+
+
+@pytest.mark.parametrize(
+    ("devices", "micro_batch", "split"), [(1, 1024, 1), (4, 96, 1), (2, 96, 4)]
+)
+def test_the_critic_the_entropy_and_importance_weights_give_the_plain_gradient(
+    devices, micro_batch, split
+):
+    rows, rng = make_rows(), np.random.default_rng(1)
+    noise = rng.normal(size=(3, 16, WIDTH)).astype(np.float32)
+    t = rows.targets._replace(old_values=noise[0], returns=noise[1], sampler_logp=noise[2] - 4)
+    head = {"weight": rng.normal(0, 0.2, ARCH.width).astype(np.float32), "bias": np.float32(0.1)}
+    variables = random_variables(ARCH) | {"value_head": head}
+
+    def plain(variables):
+        def run(tokens):
+            return forward(ARCH, variables, causal(jnp.append(rows.prefix, tokens)))[0][0, 4:-1]
+
+        hidden = jax.vmap(run)(rows.tokens)
+        every = jax.nn.log_softmax(hidden @ unembedding(ARCH, variables).T / TEMPERATURE)
+        logp = jnp.take_along_axis(every, rows.tokens[..., None], -1)[..., 0]
+        unit = hidden / jnp.sqrt(jnp.square(hidden).mean(-1, keepdims=True) + 1e-6)
+        values = unit @ variables["value_head"]["weight"] + variables["value_head"]["bias"]
+        loss = clipped(logp, t.old_logp, t.advantages, t.mask) * np.exp(
+            t.old_logp - t.sampler_logp
+        ).clip(max=2)
+        loss += 0.3 * (jnp.exp(every) * every).sum(-1) + 0.5 * algos.value_loss(
+            values, t.old_values, t.returns
+        )
+        return loss.mean(where=t.mask)
+
+    objective = OBJECTIVES["grpo"][0].replace(
+        kl_coef=0.0, entropy_coef=0.3, trains_entropy=True, importance_cap=2.0
+    )
+    tokens, targets = jax.tree.map(lambda x: x.reshape(16 // split, -1), (rows.tokens, t))
+    joined = Rows(rows.prefix, tokens, targets, np.ones(len(tokens), bool), split)
+    batch = Learner(ARCH, tuple(jax.devices()[:devices]), micro_batch).batch(joined, TEMPERATURE)
+    grads, _ = pmapped_gradient(ARCH, devices)(TrainState(variables, {}, None), batch, objective)
+    expected = jax.jit(jax.grad(plain))(variables)
+    assert all(relative_error(grads[name], expected[name]) < 1e-5 for name in variables)
 
 
 def test_lora_without_a_prefix_gives_the_plain_gradient():
@@ -242,7 +302,7 @@ class TestOptimizerStep:
         rows, objective = make_rows(), self.objective.replace(kl_coef=0.0)
         rows.targets.advantages[4:12] = 0
         _, whole, _ = self.step(rows, Optimizer(1e-2), objective)
-        rows = rows._replace(needed=rows.targets.advantages.any(1))
+        rows = rows._replace(needs_grad=rows.targets.advantages.any(1))
         _, part, _ = self.step(rows, Optimizer(1e-2), objective)
         moments = (optax.tree.get(state.opt_state, "mu") for state in (part, whole))
         assert relative_error(*moments) < 1e-5

@@ -34,6 +34,12 @@ def ascii_agent(rollout, window=None, turns=2):
     rollout.update_reward(rewards, {"turns": turns}, success=bool(rewards[-1]))
 
 
+def keyed_agent(rollout):
+    for _ in range(2):
+        ask(rollout, [user("go")])
+    rollout.update_reward(0, success=False, states=[["same", 1]] * 2 if rollout.task % 2 else "ab")
+
+
 def forgetful(rollout):
     """Starts a new context after each turn that is paid."""
     ascii_agent(rollout, window=True, turns=3)

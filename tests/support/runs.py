@@ -5,18 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments import load_config, read_metrics
 from turnax.experiments.core.devices import choose_devices, replicate
 from turnax.experiments.rollout.episodes import to_trajectory
 from turnax.experiments.rollout.external import demonstrator
 from turnax.experiments.rollout.request import RolloutRequest
-from turnax.experiments.runs.policies import starting_policy
-from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.runs.policies import load_policy
+from turnax.experiments.tasks.sources import open_environment
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.rl.batches import Batch
-from turnax.experiments.training.rl.step import RLStage
-from turnax.experiments.training.stage import copy_weights, fresh_optimizer_state
+from turnax.experiments.training.rl.trainer import Trainer
 
 TURNAX = [sys.executable, "-m", "turnax.scripts.cli"]
 TOYS = Path(__file__).with_name("toy_envs.py")
@@ -47,8 +45,8 @@ def toy_config(factory, *overrides):
 
 
 def context_and_weights(config):
-    devices, env = choose_devices(config.devices), open_task_source(config)
-    model, variables = starting_policy(config, env)
+    devices, env = choose_devices(config.devices), open_environment(config)
+    model, variables = load_policy(config, env)
     return TrainContext(config, model, env, devices), replicate(variables, devices)
 
 
@@ -67,10 +65,8 @@ def contents(folder):
 
 def update_on(context, variables, episodes, advantages):
     """The metrics of an RL step's updates, from fresh copies of these weights."""
-    stage = RLStage(context)
-    train = TrainState(copy_weights(variables), {}, fresh_optimizer_state(variables))
-    state, batch = stage.init(train, None), Batch(episodes, advantages)
-    return stage.updater.update(state, batch, Optimizer(1e-3), 1)[1]
+    trainer = Trainer(context)
+    return trainer.update(trainer.init(variables), Batch(episodes, advantages), 1)[1]
 
 
 def demonstration(context, name="expert"):
@@ -78,3 +74,9 @@ def demonstration(context, name="expert"):
     request = RolloutRequest("train", np.arange(1), 1, 1.0, (0,))
     episodes = demonstrator(context.tokenized, name)(request)
     return episodes[0], to_trajectory(episodes, request, context.tokenized.prefix, context.limits)
+
+
+def trainer_and_state(config):
+    context, variables = context_and_weights(config)
+    trainer = Trainer(context)
+    return trainer, trainer.init(variables)

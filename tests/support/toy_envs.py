@@ -292,3 +292,16 @@ def costly():
     """Each turn costs 1, and its reward declares no minimum."""
     tasks = [Task(f"task {i}", {"a": i}) for i in range(5)]
     return ToolEnv([], tasks, reward=lambda events: -events.turns)
+
+
+class Tallied(Ascii):
+    """Its observations are all alike, and its state is how often it has paid."""
+
+    def reset(self, **options):
+        self.paid = []
+        return super().reset(**options)[0], {"state_key": {"paid": self.paid}}
+
+    def step(self, action):
+        *result, info = super().step(action)
+        self.paid += [1] * info["success"]
+        return *result, info | {"state_key": {"paid": self.paid}}

@@ -11,7 +11,7 @@ from turnax.experiments.config.schema import EnvConfig
 from turnax.experiments.core import seeding
 from turnax.experiments.evaluation.evaluator import Fault
 from turnax.experiments.evaluation.metrics import NotMeasured
-from turnax.experiments.tasks.environments import EnvSpec, TextEnv, attribute, open_environment
+from turnax.experiments.tasks.environments import EnvSpec, TextEnv, attribute, open_env_spec
 
 Rewrite = Callable[[str], str]
 
@@ -56,7 +56,7 @@ def hardened(spec: EnvSpec, config: EnvConfig) -> EnvSpec:
         raise NotMeasured("the environment has no hardened variant")
     if not options:
         return spec
-    return open_environment(dataclasses.replace(config, options=config.options | options))
+    return open_env_spec(dataclasses.replace(config, options=config.options | options))
 
 
 class _Rewritten(gymnasium.Wrapper[str, str, str, str]):

@@ -42,7 +42,8 @@ class Policy:
         count = min(self.parallel, episodes) if rollout.threads else 1
         workers = [EnvWorker(source, rollout.step_timeout, rollout.threads) for _ in range(count)]
         agent = self.agent(source, limits, request.temperature)
-        return run_external(workers, request, lambda env: EnvRunner(env, limits.max_turns), agent)
+        runner = functools.partial(EnvRunner, max_turns=limits.max_turns, history=limits.history)
+        return run_external(workers, request, runner, agent)
 
     def agent(self, env: EnvSpec, limits: Limits, temperature: float) -> Agent:
         raise NotImplementedError

@@ -57,7 +57,8 @@ class EndpointPolicy(Policy):
                 reply, room = ask(limits.turn_tokens), limits.turn_tokens
                 if math.isnan(reply.input_tokens):
                     warn_of_no_usage()
-                    if sum(map(len, episode.texts)) >= _CHARACTERS_PER_TOKEN * limits.max_tokens:
+                    shown = (m["content"] for m in episode.messages if m["role"] != "system")
+                    if sum(map(len, shown)) >= _CHARACTERS_PER_TOKEN * limits.max_tokens:
                         room = 0
                 elif reply.input_tokens + reply.output_tokens > limits.max_tokens:
                     room = int(limits.max_tokens + prefix() - reply.input_tokens)

@@ -38,7 +38,9 @@ class LocalPolicy(Policy):
     def roll_out(
         self, source: TaskSource, request: RolloutRequest, rollout: RolloutConfig
     ) -> Sequence[Episode]:
-        rollouts = open_rollouts(self._model, source, rollout, self._devices, self._most(source))
+        rollouts = open_rollouts(
+            self._model, source, rollout, self._devices, self._max_episodes(source)
+        )
         with contextlib.closing(rollouts):
             return rollouts.episodes(self._variables, request)
 
@@ -66,7 +68,7 @@ class LocalPolicy(Policy):
             tokens.append(mask.sum(-1))
         return Ratio(np.concatenate(nats)[: len(data)], np.concatenate(tokens)[: len(data)])
 
-    def _most(self, task_source: TaskSource) -> int:
+    def _max_episodes(self, task_source: TaskSource) -> int:
         """One size for every request, so that they share what they compile."""
         config, checklist = self._config.eval, self._config.checklist
         tasks = min(config.tasks, task_source.num_tasks(config.split))

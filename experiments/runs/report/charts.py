@@ -1,5 +1,6 @@
 """The report's charts, as SVG."""
 
+import functools
 import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +11,10 @@ from matplotlib.ticker import MaxNLocator
 
 from turnax.experiments.runs.alarms import Alarm
 from turnax.experiments.runs.metrics_log import Row, series
-from turnax.experiments.runs.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, as_shares
+from turnax.experiments.runs.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, as_shares, plain
+
+# Metrics that each get a chart: those that an algorithm's parts return, and the critic's.
+_OWN_CHARTS = "advantage/", "loss/", "reduction/", "selector/", "train/explained", "train/value"
 
 
 class Chart(NamedTuple):
@@ -27,6 +31,8 @@ def charts(rows: Sequence[Row], alarms: Sequence[Alarm], success_title: str) -> 
         ("The curriculum's pool", _curriculum, None),
         ("Loss", _loss, None),
     ]
+    names = dict.fromkeys(name for row in rows for name in row if name.startswith(_OWN_CHARTS))
+    plots += [(name, functools.partial(_metric, name), None) for name in names]
     for title, plot, kind in plots:
         figure = Figure(figsize=(5.6, 3.2), layout="constrained")
         axes = figure.subplots()
@@ -100,3 +106,7 @@ def _loss(axes: Axes, rows: Sequence[Row]) -> None:
     if rows[0]["stage"] != "rl":  # a policy gradient's loss says nothing of progress
         _line(axes, rows, "train/loss", "training loss", BLUE, False)
         axes.set(ylabel="loss")
+
+
+def _metric(name: str, axes: Axes, rows: Sequence[Row]) -> None:
+    _line(axes, rows, name, plain(name), BLUE, False)

@@ -57,12 +57,15 @@ class Rollout:
         metrics: Mapping[str, float] | None = None,
         *,
         success: bool | None = None,
+        states: Sequence[Any] | None = None,
     ) -> None:
         """Ends the episode, with one reward or one for each turn. Evaluation reads `success` alone.
 
+        `states` may hold a key for the state in which each turn began, as JSON data.
         It raises ValueError if the server refuses, and OSError if it cannot be reached.
         """
         report = {"reward": reward, "metrics": dict(metrics or {}), "success": success}
+        report |= {} if states is None else {"states": list(states)}
         request = urllib.request.Request(
             self.reward_url,
             json.dumps(report, default=_plain).encode(),

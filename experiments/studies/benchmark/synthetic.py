@@ -116,7 +116,7 @@ class _RandomTokens:
     reply: int = struct.field(pytree_node=False)
     turns: int = struct.field(pytree_node=False)
 
-    def tasks(self, split: str, indices: Any, contents: Any = ()) -> Any:
+    def tasks(self, split: str, indices: Any, task_overrides: Any = ()) -> Any:
         return indices
 
     def reset(self, task: Any, seed: jax.Array, step: jax.Array) -> tuple[Any, jax.Array]:

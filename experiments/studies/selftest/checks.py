@@ -15,7 +15,6 @@ from turnax.algos.policy.architecture import Precision
 from turnax.algos.policy.attention import attend
 from turnax.algos.policy.fused_attention import attend_fused
 from turnax.algos.policy.transformer import Variables
-from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments.config.loading import load_config
 from turnax.experiments.core.devices import Devices, replicate
 from turnax.experiments.inference.scoring import trained_rows
@@ -26,8 +25,7 @@ from turnax.experiments.studies.benchmark.workloads import Workload
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.loop import train
 from turnax.experiments.training.rl.batches import Batch
-from turnax.experiments.training.rl.step import RLStage
-from turnax.experiments.training.stage import fresh_optimizer_state
+from turnax.experiments.training.rl.trainer import Trainer
 
 # Small, with the head size, the grouped heads and the shared prompt of a real model.
 _LLAMA = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
@@ -89,11 +87,10 @@ def gradient(devices: Devices) -> Iterator[Error]:
     for own, tokens in [(devices, _WORKLOAD.micro_batch_tokens), (devices[:1], 512)]:
         workload = dataclasses.replace(_WORKLOAD, micro_batch_tokens=tokens)
         with _context(workload, own, "float32") as context:
-            start = replicate(TrainState(weights, {}, fresh_optimizer_state(weights)), own)
-            stage, batch = RLStage(context), Batch(episodes, advantages)
-            state, metrics = stage.updater.update(stage.init(start, None), batch, Optimizer(0.0), 1)
+            trainer = Trainer(context)
+            state, metrics = trainer.update(trainer.init(weights), Batch(episodes, advantages), 1)
         # Adam's first moment is a fixed share of the clipped gradient.
-        moment = jax.tree.leaves(jax.device_get(optax.tree.get(state.opt_state, "mu")))
+        moment = jax.tree.leaves(jax.device_get(optax.tree.get(state.train.opt_state, "mu")))
         norm = max(metrics["train/grad_norm"] or 0.0, 1.0)
         gradients.append(norm * np.concatenate([np.ravel(x) for x in moment]))
     difference = np.linalg.norm(gradients[0] - gradients[1]) / np.linalg.norm(gradients[1])

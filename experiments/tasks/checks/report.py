@@ -16,7 +16,7 @@ from turnax.experiments.tasks.checks.baselines import Baselines
 from turnax.experiments.tasks.checks.leaks import find_leaks
 from turnax.experiments.tasks.checks.repeatability import unrepeatable
 from turnax.experiments.tasks.checks.scripts import check_start
-from turnax.experiments.tasks.environments import EnvSpec, TextEnv, open_environment
+from turnax.experiments.tasks.environments import EnvSpec, TextEnv, open_env_spec
 from turnax.experiments.tasks.guard import GuardedEnv
 from turnax.experiments.tasks.sop_bench.domain import TABLE
 from turnax.experiments.tasks.sop_bench.env import SopBench
@@ -35,7 +35,7 @@ def check_env(
     """Runs up to `tasks` tasks of each split. docs/check-env.md describes the result."""
     if tasks < 1:
         raise UserError(f"at least 1 task must be played, not {tasks}")
-    env_spec = open_environment(load_env_config(env, overrides))
+    env_spec = open_env_spec(load_env_config(env, overrides))
     schemas = None if spec is None else production.read_spec(Path(spec))
     recorded = None if calls is None else production.read_calls(Path(calls), env_spec)
     sizes = {f"{split}_tasks": env_spec.num_tasks(split) for split in env_spec.task_ids}

@@ -1,23 +1,45 @@
-"""The batches of an RL step: episodes with their advantages."""
+"""The batches of an RL step: episodes, and what each of their tokens is trained towards."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from turnax.algos.trajectory import Trajectory, concatenate
+from turnax.experiments.core.metrics import mean
 
 
 class Batch(NamedTuple):
+    """The arrays have the shape of `episodes.tokens`, and are 0 where no token is trained."""
+
     episodes: Trajectory
-    advantages: np.ndarray  # of each token
+    advantages: np.ndarray
+    values: np.ndarray | None = None  # the value head's, if there is one ...
+    returns: np.ndarray | None = None  # ... and what it should have said
+
+    def take(self, index: np.ndarray) -> "Batch":
+        arrays: Any = (None if x is None else x[index] for x in self[1:])
+        return Batch(self.episodes.take(index), *arrays)
+
+
+def to_tokens(episodes: Trajectory, values: np.ndarray) -> np.ndarray:
+    """From a number for each episode, or for each of its turns, to one for each sampled token."""
+    values = values.reshape(len(episodes.task), -1)
+    per_token = np.take_along_axis(values, episodes.turn.clip(0, values.shape[1] - 1), axis=1)
+    return np.where((episodes.turn >= 0) & episodes.valid[:, None], per_token, 0)
 
 
 def join(batches: Sequence[Batch]) -> Batch:
     episodes = concatenate([batch.episodes for batch in batches])
-    advantages = np.zeros_like(episodes.logp)  # whose layout may not be any batch's
-    advantages[episodes.turn >= 0] = np.concatenate([a[e.turn >= 0] for e, a in batches])
-    return Batch(episodes, advantages)
+
+    def joined(*arrays: Any) -> Any:
+        result = np.zeros_like(episodes.logp)  # whose layout may not be any batch's
+        pairs = zip(batches, arrays, strict=True)
+        result[episodes.turn >= 0] = np.concatenate([x[b.episodes.turn >= 0] for b, x in pairs])
+        return result
+
+    return Batch(episodes, *jax.tree.map(joined, *(batch[1:] for batch in batches)))
 
 
 def has_signal(advantages: np.ndarray, group_size: int) -> np.ndarray:
@@ -26,3 +48,18 @@ def has_signal(advantages: np.ndarray, group_size: int) -> np.ndarray:
 
 def groups_with_signal(batch: Batch, group_size: int) -> int:
     return int(has_signal(batch.advantages, group_size).sum())
+
+
+def mastered_share(batch: Batch, group_size: int) -> float:
+    """Of the groups, those that all pass and have nothing left to teach.
+
+    A critic's errors give even those an advantage, so there equal returns show it.
+    """
+    episodes, no_advantage = batch.episodes, ~has_signal(batch.advantages, group_size)
+    columns = episodes.returns, episodes.success, episodes.valid
+    returns, success, valid = (x.reshape(-1, group_size) for x in columns)
+    if batch.values is not None:
+        no_advantage = returns.max(-1, where=valid, initial=-np.inf) == returns.min(
+            -1, where=valid, initial=np.inf
+        )
+    return mean((no_advantage & success.all(-1, where=valid))[valid.any(-1)]) or 0.0

@@ -1,6 +1,7 @@
 """The curriculum's three modes: where its pass rates come from."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -11,12 +12,23 @@ from turnax.algos.trajectory import Trajectory
 from turnax.experiments.config.schema import Config, CurriculumConfig
 from turnax.experiments.core import seeding
 from turnax.experiments.core.metrics import Metrics, mean
-from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.rl.hooks import Hook
-from turnax.experiments.training.rl.state import RLState, roll_out
+from turnax.experiments.training.rl.selector import TaskSelector
+from turnax.experiments.training.rl.state import RLState
+from turnax.experiments.training.rl.trainer import Trainer
 
 
 def choose_tasks(
+    config: Config, selector: TaskSelector | None, state: RLState, step: int, draw: Sequence[str]
+) -> tuple[RLState, np.ndarray, Metrics]:
+    seed: seeding.Seed = config.seed, "rl", step, *draw, "tasks"
+    if selector is None or state.selector is None:
+        return state, draw_tasks(config.curriculum, state.curriculum, config.rl.tasks, seed), {}
+    tasks, memory, metrics = selector(state.curriculum, state.selector, step, seed)
+    return dataclasses.replace(state, selector=memory), tasks, metrics
+
+
+def draw_tasks(
     config: CurriculumConfig, state: CurriculumState, size: int, seed: seeding.Seed
 ) -> np.ndarray:
     key = jax.random.key(seeding.integer(*seed))
@@ -46,13 +58,12 @@ def update_pass_rates(
 class ProbeTasks(Hook):
     """`curriculum=probe`: measures every task's pass rate afresh before each step."""
 
-    def __init__(self, context: TrainContext) -> None:
-        self._context = context
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
 
     def before_rollout(self, state: RLState, step: int) -> tuple[RLState, Metrics]:
-        context, tasks = self._context, np.arange(len(state.curriculum.trials))
-        seed = context.config.seed, "rl", step, "probe"
-        state, episodes = roll_out(context, state, tasks, step, seed)
+        context, tasks = self._trainer.context, np.arange(self._trainer.num_tasks)
+        state, episodes = self._trainer.roll_out(state, tasks, step, ["probe"])
         return _record(context.config, state, context.score(episodes), decay=0.0), {}
 
 
@@ -63,7 +74,7 @@ def _record(config: Config, state: RLState, episodes: Trajectory, decay: float) 
     return dataclasses.replace(state, curriculum=CurriculumState(*jax.device_get(new)))
 
 
-def summarise_pool(config: CurriculumConfig, state: CurriculumState) -> Metrics:
+def curriculum_metrics(config: CurriculumConfig, state: CurriculumState) -> Metrics:
     kinds = jax.device_get(curriculum.classify_tasks(state, low=config.low, high=config.high))
     tried = ~kinds["unknown"]
     rate = mean(np.asarray(state.passes)[tried] / np.asarray(state.trials)[tried])

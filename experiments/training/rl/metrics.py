@@ -14,28 +14,32 @@ from turnax.experiments.training.rl.state import Evolved
 
 
 def summarise_rollouts(
-    context: TrainContext, original: Trajectory, first: Batch, evolved: Evolved
+    context: TrainContext, original: Trajectory, first_batch: Batch, evolved: Evolved
 ) -> tuple[EpisodeGroups, Metrics]:
-    """Of a step's first draw, which is what any algorithm would have seen, so its figures compare.
+    """Of the batch before resampling and replay, so that algorithms' figures can be compared.
 
     `original` has the verifier's verdicts, where the batch may have a judge's.
     """
     size, judge = context.config.rl.group_size, context.judge
-    episodes = first.episodes._replace(success=original.success)
+    episodes = first_batch.episodes._replace(success=original.success)
     outcomes, sampled = outcomes_of(episodes, size), episodes.turn >= 0
-    metrics = _reward_metrics(*first, size) | prefixed("rollout", summarise(outcomes))
+    metrics = _reward_metrics(*first_batch[:2], size) | prefixed("rollout", summarise(outcomes))
     metrics |= prefixed("analysis/failures", failure_shares(outcomes))
     metrics["rollout/entropy"] = mean(-episodes.logp[sampled & episodes.valid[:, None]])
     if judge:
         metrics |= prefixed("rollout/judge", judge.against_verifier(episodes, original))
-    if (followed := followed_token(context)) is not None:
-        uses = (sampled & (episodes.tokens == followed)).sum()
+    if (monitored := monitored_token(context)) is not None:
+        uses = (sampled & (episodes.tokens == monitored)).sum()
         metrics["rollout/token/per_turn"] = uses / max(episodes.num_turns.sum(), 1)
-    kept = np.repeat(has_signal(first.advantages, size) | (not context.config.algo.resample), size)
-    return EpisodeGroups(episodes, size, first.advantages, episodes.valid & kept, evolved), metrics
+    kept = np.repeat(
+        has_signal(first_batch.advantages, size) | (not context.config.algo.resample), size
+    )
+    return EpisodeGroups(
+        episodes, size, first_batch.advantages, episodes.valid & kept, evolved
+    ), metrics
 
 
-def followed_token(context: TrainContext) -> int | None:
+def monitored_token(context: TrainContext) -> int | None:
     if (text := context.config.monitor.token) is None:
         return None
     ids = context.model.chat.tokenizer.encode(text, add_special_tokens=False).ids
@@ -48,15 +52,16 @@ def _reward_metrics(episodes: Trajectory, advantages: np.ndarray, group_size: in
     columns = episodes.returns, episodes.success, episodes.valid
     returns, success, valid = (x.reshape(-1, group_size) for x in columns)
     signal = has_signal(advantages, group_size)[:, None]
-    idle = ~signal[:, 0]
+    no_advantage = ~signal[:, 0]
     lowest = returns.min(-1, where=valid, initial=np.inf, keepdims=True)
     equal, counted = (returns == lowest).all(-1, where=valid), valid.any(-1)
     return {
         "rollout/reward/mean": mean(returns[valid]),
+        # In these two stored names, "valid" means with an advantage, and "zero_adv" equal rewards.
         "rollout/reward/valid_mean": mean(returns[valid & signal]),
         "rollout/reward/zero_frac": mean(returns[valid] == 0),
         "analysis/zero_adv_groups": mean(equal[counted]),
-        "analysis/no_signal_groups": mean(idle[counted]),
-        "analysis/all_pass_groups": mean((idle & success.all(-1, where=valid))[counted]),
-        "analysis/all_fail_groups": mean((idle & ~success.any(-1, where=valid))[counted]),
+        "analysis/no_signal_groups": mean(no_advantage[counted]),
+        "analysis/all_pass_groups": mean((no_advantage & success.all(-1, where=valid))[counted]),
+        "analysis/all_fail_groups": mean((no_advantage & ~success.any(-1, where=valid))[counted]),
     }

@@ -4,22 +4,16 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-import jax
-
-from turnax.algos.curriculum import init_curriculum
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Trajectory
 from turnax.algos.update import TrainState
-from turnax.experiments.core import seeding
 from turnax.experiments.core.metrics import Metrics
-from turnax.experiments.runs.policies import split_weights
-from turnax.experiments.training.algorithm import OnlineAlgorithm
 from turnax.experiments.training.context import TrainContext
-from turnax.experiments.training.rl.batches import Batch, groups_with_signal
+from turnax.experiments.training.rl.batches import Batch, groups_with_signal, mastered_share
 from turnax.experiments.training.rl.curriculum import (
     ProbeTasks,
     choose_tasks,
-    summarise_pool,
+    curriculum_metrics,
     update_pass_rates,
 )
 from turnax.experiments.training.rl.evolution.pool import EvolveTasks
@@ -27,61 +21,63 @@ from turnax.experiments.training.rl.hooks import Hook, Hooks
 from turnax.experiments.training.rl.metrics import summarise_rollouts
 from turnax.experiments.training.rl.replay import Replay
 from turnax.experiments.training.rl.resampling import Resample
-from turnax.experiments.training.rl.state import RLState, roll_out
-from turnax.experiments.training.rl.updates import MovingAnchor, PolicyUpdater
-from turnax.experiments.training.stage import budget_metrics, optimizer_at
+from turnax.experiments.training.rl.selector import TaskSelector
+from turnax.experiments.training.rl.state import RLState
+from turnax.experiments.training.rl.trainer import Trainer
+from turnax.experiments.training.rl.updates import MovingAnchor
+from turnax.experiments.training.stage import budget_metrics
 
 
 class RLStage:
     def __init__(self, context: TrainContext) -> None:
-        config = context.config
-        self._context, self.needs_reference = context, config.rl.kl_coef > 0
-        self._algorithm = OnlineAlgorithm(config.algo, config.rl, context.limits)
-        self.updater = PolicyUpdater(context, self._algorithm)
+        self._config, self._trainer = config, trainer = context.config, Trainer(context)
+        self.needs_reference = trainer.needs_reference
+        self._selector = TaskSelector(config, trainer.num_tasks) if config.algo.selector else None
         optional: list[Hook | Any] = [
             self.needs_reference and config.rl.kl_anchor == "phase" and MovingAnchor(config.rl),
-            config.evolution.proposals and EvolveTasks(context),
-            config.curriculum.mode == "probe" and ProbeTasks(context),
+            config.evolution.proposals and EvolveTasks(trainer),
+            config.curriculum.mode == "probe" and ProbeTasks(trainer),
             config.algo.resample and Resample(config, self.collect),
             config.replay.episodes and Replay(context),
         ]
         self._hooks = Hooks([hook for hook in optional if hook])
 
     def init(self, train: TrainState, reference: Variables | None) -> RLState:
-        state = RLState(
-            train=train,
-            checksum=self._context.judge.checksum if self._context.judge else None,
-            curriculum=jax.device_get(init_curriculum(self._context.num_tasks("train"))),
-            reference=reference and split_weights(reference)[0],
+        selector = self._selector.first_state if self._selector else None
+        return self._hooks.init(
+            replace(self._trainer.state_of(train, reference), selector=selector)
         )
-        return self._hooks.init(state)
 
     def step(self, state: RLState, step: int) -> tuple[RLState, Metrics]:
-        context, config, started = self._context, self._context.config, perf_counter()
+        trainer, size, started = self._trainer, self._config.rl.group_size, perf_counter()
         state, metrics = self._hooks.before_rollout(state, step)
-        state, episodes, first = self.collect(state, step)
-        state, batch = self._hooks.after_rollout(state, first, step)
+        state, episodes, first_batch, of_parts = self.collect(state, step)
+        state, batch = self._hooks.after_rollout(state, first_batch, step)
         collected = perf_counter()
 
-        metrics["train/groups_with_signal"] = groups_with_signal(batch, config.rl.group_size)
+        metrics["train/groups_with_signal"] = groups_with_signal(batch, size)
         state, batch, added = self._hooks.before_update(state, batch, step)
-        groups, summary = summarise_rollouts(context, episodes, first, state.evolved or {})
-        optimizer = optimizer_at(context, "rl", step, summary["analysis/all_pass_groups"] or 0.0)
-        train, update = self.updater.update(state, batch, optimizer, step)
+        state, update = trainer.update(state, batch, step, mastered_share(first_batch, size))
 
-        metrics |= added | summary | update | budget_metrics(*state.budget)
-        metrics |= summarise_pool(config.curriculum, state.curriculum)
+        groups, summary = summarise_rollouts(
+            trainer.context, episodes, first_batch, state.evolved or {}
+        )
+        metrics |= of_parts | added | summary | update | budget_metrics(*state.sampled)
+        metrics |= curriculum_metrics(self._config.curriculum, state.curriculum)
         metrics |= {"time/rollout": collected - started, "time/update": perf_counter() - collected}
-        return replace(state, train=train, groups=groups), metrics
+        return replace(state, groups=groups), metrics
 
     def collect(
         self, state: RLState, step: int, draw: int = 0
-    ) -> tuple[RLState, Trajectory, Batch]:
-        """Gives the episodes as the environment scored them, and the batch to train on."""
-        config = self._context.config
-        seed: seeding.Seed = config.seed, "rl", step, *["again"] * draw
-        tasks = choose_tasks(config.curriculum, state.curriculum, config.rl.tasks, (*seed, "tasks"))
-        state, episodes = roll_out(self._context, state, tasks, step, (*seed, "batch"))
-        scored = self._context.score(episodes)
-        state = update_pass_rates(config, state, scored, is_first_draw=not draw)
-        return state, episodes, Batch(scored, self._algorithm.advantages(scored, seed))
+    ) -> tuple[RLState, Trajectory, Batch, Metrics]:
+        """Gives the episodes as the environment scored them, and the batch to train on.
+
+        `draw` counts the extra batches that resampling has asked for in this step.
+        """
+        trainer, again = self._trainer, ["again"] * draw
+        state, tasks, chosen = choose_tasks(self._config, self._selector, state, step, again)
+        state, episodes = trainer.roll_out(state, tasks, step, [*again, "batch"])
+        scored = trainer.context.score(episodes)
+        state = update_pass_rates(self._config, state, scored, is_first_draw=not draw)
+        batch, estimated = trainer.advantages(state, scored, [step, *again])
+        return state, episodes, batch, chosen | estimated

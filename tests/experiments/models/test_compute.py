@@ -18,7 +18,7 @@ from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.models import compute
 from turnax.experiments.rollout import compiled
 from turnax.experiments.rollout.request import RolloutRequest
-from turnax.experiments.training.algorithm import OnlineAlgorithm
+from turnax.experiments.training.parts import policy_objective
 from turnax.experiments.training.stage import fresh_optimizer_state
 
 
@@ -52,9 +52,7 @@ def test_the_update_lowers(game, lower):
     (context, variables), tokens = game, np.arange(80, dtype=np.int32).reshape(2, 40)
     zeros, turn = np.zeros(tokens.shape, np.float32), tokens % 2 - 1
     rows = trained_rows(context.tokenized.prefix, tokens, turn, old_logp=zeros, advantages=zeros)
-    objective = OnlineAlgorithm(
-        context.config.algo, context.config.rl, context.tokenized.limits
-    ).objective
+    objective, _ = policy_objective(context.config, context.limits, "float32")
     state = update.TrainState(variables, {}, jax.device_get(fresh_optimizer_state(variables)))
 
     def step(arch, *args):

@@ -10,11 +10,11 @@ from support.runs import toy_config
 from turnax.experiments import UserError, train
 from turnax.experiments.config.schema import PolicyConfig
 from turnax.experiments.runs.folder import RunFolder
-from turnax.experiments.runs.policies import load_policy, trained_policy
+from turnax.experiments.runs.policies import load_pretrained, trained_policy
 
 
 def load(folder):
-    return load_policy(PolicyConfig(name=str(folder)))
+    return load_pretrained(PolicyConfig(name=str(folder)))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from turnax.algos.policy.transformer import causal, forward, unembedding
 from turnax.experiments import export, load_config, train
 from turnax.experiments.config.schema import PolicyConfig
 from turnax.experiments.runs.folder import RunFolder
-from turnax.experiments.runs.policies import load_policy, trained_policy
+from turnax.experiments.runs.policies import load_pretrained, trained_policy
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("torch") and not os.environ.get("TURNAX_REQUIRE_PARITY"),
@@ -66,7 +66,7 @@ def test_logits_of_small_random_models(tmp_path, family, options):
         torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
     theirs.save_pretrained(tmp_path)
     write_tokenizer(tmp_path)
-    assert gap_to_transformers(tmp_path, *load_policy(PolicyConfig(name=str(tmp_path)))) < 1e-3
+    assert gap_to_transformers(tmp_path, *load_pretrained(PolicyConfig(name=str(tmp_path)))) < 1e-3
 
 
 def test_smollm_logits_and_template_on_an_episode_of_the_game():

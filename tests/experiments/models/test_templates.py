@@ -17,10 +17,10 @@ from turnax.experiments.config.schema import PolicyConfig, RolloutConfig, SFTCon
 from turnax.experiments.data.conversations import Conversation
 from turnax.experiments.data.examples import encode, read_examples
 from turnax.experiments.models.model import read_model
-from turnax.experiments.runs.policies import load_policy
+from turnax.experiments.runs.policies import load_pretrained
 from turnax.experiments.tasks.episode import Start
 from turnax.experiments.tasks.guard import GuardedEnv
-from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.tasks.sources import open_environment
 from turnax.experiments.tasks.tokenized import TokenizedEnv, TokenRunner
 
 SCHEMA = {"name": "look_up", "description": "Finds things in the old catalogue."}
@@ -85,7 +85,7 @@ def test_each_trained_turn_holds_its_reasoning_once(model, thought):
 
 def test_sft_trains_the_tokens_of_a_rollout_that_sampled_the_turn(model):
     config = load_config({"env": "shop", "policy": "tiny", "algo": "grpo"})
-    env = open_task_source(config)
+    env = open_environment(config)
     tokenized = TokenizedEnv(model, env, RolloutConfig(max_tokens=100_000))
     function = {"name": env.tools[0]["function"]["name"], "arguments": {}}
     message = say("assistant", THOUGHT.rstrip(), tool_calls=[call() | {"function": function}])
@@ -159,7 +159,7 @@ def test_template_switches_reach_the_run_and_its_export(folders, tmp_path, caplo
     train(
         load_config({"policy": str(folders["qwen3"]), "algo": "sft"}, overrides), tmp_path / "run"
     )
-    model, _ = load_policy(PolicyConfig(name=str(tmp_path / "run")))
+    model, _ = load_pretrained(PolicyConfig(name=str(tmp_path / "run")))
     ((tokens, turn),) = read_examples(str(data), model, SFTConfig(), pairs=False)
     assert text(model.chat, tokens[turn < 0]).endswith("<think>\n\n</think>\n\n")
     assert text(model.chat, tokens[turn == 0]) == "Yes.<stop>"
@@ -195,7 +195,7 @@ def test_a_head_beside_tied_embeddings_is_read_as_transformers_reads_it(tmp_path
     elif stored == "only the head":
         del tensors["model.embed_tokens.weight"]
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    model, variables = load_policy(PolicyConfig(name=str(folder)))
+    model, variables = load_pretrained(PolicyConfig(name=str(folder)))
     assert model.arch.tied_embeddings == (stored != "another head")
     assert (
         json.loads(model.files["config.json"])["tie_word_embeddings"] == model.arch.tied_embeddings

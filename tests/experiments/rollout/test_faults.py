@@ -15,7 +15,7 @@ from turnax.experiments import UserError, compare, evaluate, load_config, train,
 from turnax.experiments.core.plugins import load_plugin
 from turnax.experiments.models.control_tokens import ControlTokens
 from turnax.experiments.rollout.request import RolloutRequest
-from turnax.experiments.tasks.sources import open_task_source
+from turnax.experiments.tasks.sources import open_environment
 from turnax.scripts.cli import main
 
 REQUEST = RolloutRequest("train", np.arange(4), 8, 1.0, (0,))
@@ -198,11 +198,11 @@ def troubled(tmp_path):
 @pytest.mark.parametrize(("fault", "cause"), [("init", "did not return"), ("stamp", "split")])
 def test_a_hanging_constructor_and_a_split_behind_an_id_are_named(troubled, fault, cause):
     with pytest.raises(UserError, match=cause):
-        open_task_source(troubled(fault))
+        open_environment(troubled(fault))
 
 
 def test_a_hanging_close_holds_nothing_up(troubled, caplog):
-    assert open_task_source(troubled("close")).num_tasks("train") == 8
+    assert open_environment(troubled("close")).num_tasks("train") == 8
     assert "failed to close" in caplog.text
 
 

@@ -35,7 +35,7 @@ from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks.harness import open_harness
 
 HARNESSES = Path(harnesses.__file__)
-REQUEST = RolloutRequest("train", np.arange(4), 8, 0.7, (0, "rl", 1))
+REQUEST = RolloutRequest("train", np.arange(4), 8, 0.7, (0, "rl", 1), with_states=True)
 SMALL = "rollout.max_tokens=64", "rollout.turn_tokens=4", "eval.tasks=4", "steps=2"
 
 
@@ -65,9 +65,7 @@ def gap_to_a_plain_model(episodes, context, variables, temperature):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_harness_gives_the_episodes_of_its_environment_for_as_much_work(tmp_path, devices):
     hosted_config = toy_config("Ascii", f"devices={devices}", "env.prompt=task")
-    hosted, hosting, _ = play(
-        hosted_config, RolloutRequest("train", np.arange(4), 8, 0.7, (0, "rl", 1))
-    )
+    hosted, hosting, _ = play(hosted_config)
     tasks = hosting.tokenized.env.task_ids["train"].tolist()
     episodes, context, _ = play(
         config_of(tmp_path, "ascii_agent", f"devices={devices}", tasks=tasks)
@@ -78,6 +76,7 @@ def test_a_harness_gives_the_episodes_of_its_environment_for_as_much_work(tmp_pa
     np.testing.assert_allclose(episodes.logp, hosted.logp, atol=1e-5)
     np.testing.assert_array_equal(episodes.rewards[:, :2], hosted.rewards[:, :2])
     np.testing.assert_array_equal(episodes.success, hosted.success)
+    assert episodes.states[:, :3].tolist() == hosted.states[:, :3].tolist() == [[0, 1, -1]] * 32
     # A context's last token may be computed again, and a prompt on each device.
     most = (
         hosting.rollouts.engine.cache.computed_tokens + 2 * len(hosted.task) + 4 * 7 * (devices - 1)
@@ -345,3 +344,8 @@ def test_a_verdict_that_is_text_stops_the_run(tmp_path):
             config_of(tmp_path, "verdict_as_text"),
             RolloutRequest("train", np.arange(4), 8, 1.0, (0,)),
         )
+
+
+def test_a_harness_may_give_its_own_keys_for_the_states(tmp_path):
+    episodes, *_ = play(config_of(tmp_path, "keyed_agent"))
+    assert episodes.states[::8, :3].tolist() == [[0, 1, -1], [0, 0, -1]] * 2

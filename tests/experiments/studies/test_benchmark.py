@@ -21,7 +21,7 @@ def test_a_step_has_the_workloads_tokens_and_trains_on_every_group(
     monkeypatch, capsys, tmp_path, workload
 ):
     update, batches = PolicyUpdater.update, []
-    monkeypatch.setattr(PolicyUpdater, "update", lambda *x: batches.append(x[2]) or update(*x))
+    monkeypatch.setattr(PolicyUpdater, "update", lambda *x: batches.append(x[2][:2]) or update(*x))
     monkeypatch.setattr(measure, "matmul_peak", lambda *_: 1e11)
     monkeypatch.setitem(WORKLOADS, "small", workload)
     assert main(["bench", "small", "--json", "--trace", str(tmp_path)]) == 0

@@ -3,12 +3,12 @@ import pytest
 from support.runs import TOYS
 from turnax.experiments import UserError
 from turnax.experiments.config.schema import EnvConfig
-from turnax.experiments.tasks.environments import open_environment
+from turnax.experiments.tasks.environments import open_env_spec
 from turnax.experiments.tasks.episode import Start
 
 
 def test_part_of_the_pool_is_held_out_when_the_environment_holds_out_none():
-    ids = open_environment(EnvConfig(name=f"{TOYS}:Ascii")).task_ids
+    ids = open_env_spec(EnvConfig(name=f"{TOYS}:Ascii")).task_ids
     assert (len(ids["eval"]), sorted([*ids["train"], *ids["eval"]])) == (4, list(range(20)))
 
 
@@ -18,14 +18,14 @@ def test_without_num_tasks_a_task_is_a_seed(tmp_path):
         "class Seeded(gymnasium.Env):\n"
         "    def reset(self, *, seed, options): return str(seed), {}\n"
     )
-    source = open_environment(EnvConfig(name=f"{tmp_path}/seeded.py:Seeded"))
+    source = open_env_spec(EnvConfig(name=f"{tmp_path}/seeded.py:Seeded"))
     env = source.make()
     train, held_out = (
-        {source.reset(env, Start(s, i, i)) for i in range(source.num_tasks(s))}
+        {source.reset(env, Start(s, i, i))[0] for i in range(source.num_tasks(s))}
         for s in ("train", "eval")
     )
     assert (len(held_out), train & held_out) == (256, set())
-    assert source.reset(env, Start("train", 3, 1)) == source.reset(env, Start("train", 3, 2))
+    assert source.reset(env, Start("train", 3, 1))[0] == source.reset(env, Start("train", 3, 2))[0]
 
 
 @pytest.mark.parametrize(
@@ -44,4 +44,4 @@ def test_without_num_tasks_a_task_is_a_seed(tmp_path):
 )
 def test_a_bad_name_or_option_is_explained(name, options, message):
     with pytest.raises(UserError, match=message):
-        open_environment(EnvConfig(name=name, options=options))
+        open_env_spec(EnvConfig(name=name, options=options))

@@ -8,7 +8,7 @@ from support.episodes import answer, call, demonstrate, play
 from support.runs import TOY, contents
 from turnax.experiments import UserError, check_env, collect, load_config, train
 from turnax.experiments.config.loading import load_env_config
-from turnax.experiments.tasks.environments import open_environment
+from turnax.experiments.tasks.environments import open_env_spec
 from turnax.experiments.tasks.sop_bench.table import read_table
 
 TOOLS = """
@@ -47,7 +47,7 @@ def folder(tmp_path):
 
 
 def opened(folder, *overrides):
-    return open_environment(load_env_config(folder, overrides)).make()
+    return open_env_spec(load_env_config(folder, overrides)).make()
 
 
 def test_a_folder_loads_with_no_label_in_the_prompt_and_is_left_as_it_was(folder, caplog, capsys):

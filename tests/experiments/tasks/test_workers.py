@@ -4,12 +4,12 @@ import pytest
 
 from support.runs import TOYS
 from turnax.experiments.config.schema import EnvConfig
-from turnax.experiments.tasks.environments import open_environment
+from turnax.experiments.tasks.environments import open_env_spec
 from turnax.experiments.tasks.workers import EnvWorker
 
 
 def new_worker(own_thread):
-    return EnvWorker(open_environment(EnvConfig(name=f"{TOYS}:Ascii")), 60, own_thread)
+    return EnvWorker(open_env_spec(EnvConfig(name=f"{TOYS}:Ascii")), 60, own_thread)
 
 
 def test_closing_does_not_wait_for_a_hung_tool_and_follows_it():

@@ -47,7 +47,7 @@ def test_only_successes_are_kept_and_only_turns_in_the_range_are_replayed():
     _, variables, replay, *_ = replaying(
         f"replay.min_perplexity={low}", f"replay.max_perplexity={high}"
     )
-    (past, advantages), metrics = replay.draw(buffer, variables, episodes.prefix, (0,))
+    (past, advantages, *_), metrics = replay.draw(buffer, variables, episodes.prefix, (0,))
     drawn = {
         row[turn == t].tobytes()
         for row, turn in zip(past.tokens, past.turn, strict=True)
@@ -60,7 +60,7 @@ def test_only_successes_are_kept_and_only_turns_in_the_range_are_replayed():
 
 def test_a_replayed_turn_has_the_gradient_of_its_likelihood():
     context, variables, replay, episodes, buffer = replaying("replay.max_perplexity=1e9")
-    (past, advantages), _ = replay.draw(buffer, variables, episodes.prefix, (0,))
+    (past, advantages, *_), _ = replay.draw(buffer, variables, episodes.prefix, (0,))
     replayed = update_on(context, variables, past, advantages)
     state = TrainState(variables, {}, fresh_optimizer_state(variables))
     rows = trained_rows(past.prefix, past.tokens, past.turn)

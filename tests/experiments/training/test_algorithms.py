@@ -1,12 +1,14 @@
+import json
+
 import numpy as np
 import pytest
 
-from support.runs import TOYS, context_and_weights, quick_config, toy_config
+from support.runs import TOYS, quick_config, toy_config, trainer_and_state
+from turnax.algos.advantages import ADVANTAGES
 from turnax.algos.algorithms import ALGORITHMS
 from turnax.experiments import UserError, load_config, train
 from turnax.experiments.config.advice import pointless_choices
-from turnax.experiments.rollout.request import RolloutRequest
-from turnax.experiments.training.algorithm import OnlineAlgorithm
+from turnax.experiments.core.files import finite
 from turnax.experiments.training.learner import Learner
 
 OWN = TOYS.with_name("own_parts.py")
@@ -23,6 +25,8 @@ def test_each_algorithm_trains_through_the_games_gymnasium_view(quick_run, tmp_p
         "steps=3",
         "eval.pass_k=0",
         "monitor.tasks=0",
+        f"rl.teacher={quick_run}" if name == "distill" else "seed=0",
+        "rl.teacher_revision=rl-0" if name == "distill" else "seed=0",
     )
     config = quick_config(
         *overrides, "checkpoint_every=9", "preference.tasks=16", "preference.batch_size=8"
@@ -74,11 +78,9 @@ def test_a_choice_that_cannot_do_anything_is_warned_of(tmp_path, caplog, overrid
 
 def test_turn_advantages_land_on_the_tokens_of_their_turn():
     config = toy_config("Ascii", "algo=turn_grpo", "algo.gamma=0", "algo.normalize_std=false")
-    context, variables = context_and_weights(config)
-    episodes = context.rollouts(variables, RolloutRequest("train", np.arange(1), 8, 1.0, (0,)))
-    advantages = OnlineAlgorithm(config.algo, config.rl, context.tokenized.limits).advantages(
-        episodes
-    )
+    trainer, state = trainer_and_state(config)
+    state, episodes = trainer.roll_out(state, [0], 1)
+    advantages = trainer.advantages(state, episodes)[0].advantages
     rows, places = np.nonzero(episodes.turn >= 0)
     expected = (episodes.rewards - episodes.rewards.mean(0))[rows, episodes.turn[rows, places]]
     assert len(set(expected)) > 2
@@ -131,3 +133,18 @@ def test_a_bad_part_is_refused_before_training(tmp_path, override, message):
     with pytest.raises(UserError, match=message):
         train(toy_config("Ascii", override), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_new_built_in_needs_only_its_tables(monkeypatch):
+    monkeypatch.setitem(ADVANTAGES, "soft", lambda rewards, *, k=0.5, sharpness=2.0: rewards)
+    monkeypatch.setitem(ALGORITHMS, "soft", ALGORITHMS["grpo"] | {"advantage": "soft"})
+    assert load_config("game", ["algo=soft", "algo.k=0.25"]).algo.options["k"] == 0.25
+    with pytest.raises(UserError, match="sharpness cannot be 'a'"):
+        load_config("game", ["algo=soft", "algo.sharpness=a"])
+    monkeypatch.setitem(ALGORITHMS["soft"], "sharpnes", 3.0)
+    with pytest.raises(UserError, match="Did you mean 'sharpness'"):
+        load_config("game", ["algo=soft"])
+
+
+def test_a_metric_may_be_a_numpy_number():
+    assert json.dumps(finite({"a": np.int32(3), "b": np.float32("nan")})) == '{"a": 3, "b": null}'

@@ -16,6 +16,7 @@ from turnax.experiments.tasks.harness import Harness
 from turnax.experiments.training.rl.evolution.catalog import TaskCatalog
 from turnax.experiments.training.rl.evolution.pool import FATES, EvolveTasks
 from turnax.experiments.training.rl.step import RLStage
+from turnax.experiments.training.rl.trainer import Trainer
 
 EVOLVING = "rl.phase_steps=2", "evolution.proposals=8", "rollout.max_turns=12"
 
@@ -75,7 +76,7 @@ def test_a_held_out_task_under_another_id_or_label_is_still_held_out():
 
 def test_mastered_tasks_give_way_first_and_none_in_the_band_does():
     config = ladder("easier", "evolution.max_share=0.6")
-    evolution = EvolveTasks(context_and_weights(config)[0])
+    evolution = EvolveTasks(Trainer(context_and_weights(config)[0]))
     passes, trials = np.float32([[0, 0, 4, 8, 0, 0, 0, 4, 0, 0], [8, 8, 8, 8, 8, 8, 0, 8, 8, 8]])
     assert evolution._replaceable({4: {}, 7: {}}, CurriculumState(passes, trials)) == [
         3,
@@ -106,8 +107,8 @@ def test_compiled_and_hosted_rollouts_play_the_same_evolved_tasks(quick_run):
     config = quick_config(f"policy={quick_run}")
     context, variables = context_and_weights(config)
     env = context.tokenized.env.make()
-    contents = [None, env.get_task("train", 9), None, env.get_task("train", 700)]
-    request = RolloutRequest("train", np.arange(4), 8, 0.0, (0,), contents=contents)
+    task_overrides = [None, env.get_task("train", 9), None, env.get_task("train", 700)]
+    request = RolloutRequest("train", np.arange(4), 8, 0.0, (0,), task_overrides=task_overrides)
     hosted = HostedRollouts(context.tokenized, config.rollout, context.learner.devices, 32)
     plain = context.rollouts(variables, RolloutRequest("train", np.arange(4), 8, 0.0, (0,)))
     compiled = context.rollouts(variables, request)

@@ -3,15 +3,15 @@ import shutil
 import numpy as np
 import pytest
 
-from support.runs import TOYS, context_and_weights, toy_config, update_on
+from support.runs import TOYS, context_and_weights, toy_config, trainer_and_state, update_on
 from turnax.algos.curriculum import CurriculumState
 from turnax.algos.trajectory import Trajectory
 from turnax.experiments import evaluate, load_config, read_metrics, train
 from turnax.experiments.config.schema import CurriculumConfig
 from turnax.experiments.rollout.request import RolloutRequest
-from turnax.experiments.training.algorithm import OnlineAlgorithm
 from turnax.experiments.training.learner import Learner
-from turnax.experiments.training.rl.curriculum import choose_tasks
+from turnax.experiments.training.rl import advantage
+from turnax.experiments.training.rl.curriculum import draw_tasks
 
 
 def test_rl_learns_a_users_environment(tmp_path):
@@ -57,14 +57,10 @@ def test_a_graders_crash_is_counted_and_left_out(tmp_path, caplog, nan):
 
 
 def test_advantages_do_not_depend_on_observation_length():
-    config = toy_config("Ascii")
-    context, variables = context_and_weights(config)
-    episodes = context.rollouts(variables, RolloutRequest("train", np.arange(4), 8, 1.0, (0,)))
+    trainer, state = trainer_and_state(toy_config("Ascii"))
+    state, episodes = trainer.roll_out(state, np.arange(4), 1)
     longer = episodes._replace(turn=np.pad(episodes.turn, [(0, 0), (9, 30)], constant_values=-1))
-    a, b = (
-        OnlineAlgorithm(config.algo, config.rl, context.tokenized.limits).advantages(e)[e.turn >= 0]
-        for e in (episodes, longer)
-    )
+    a, b = (trainer.advantages(state, e)[0].advantages[e.turn >= 0] for e in (episodes, longer))
     assert a.any()
     np.testing.assert_array_equal(a, b)
 
@@ -72,13 +68,11 @@ def test_advantages_do_not_depend_on_observation_length():
 def test_the_same_rewards_in_another_order_give_the_same_return():
     rng = np.random.default_rng(0)
     rewards = rng.permuted(np.tile(np.float32([0.1, -0.3, 1, 1, -0.3, 0.7]), (50, 1)), axis=1)
-    assert len(set(Trajectory(*[None] * 11)._replace(rewards=rewards).returns)) == 1
+    assert len(set(Trajectory(*[None] * 12)._replace(rewards=rewards).returns)) == 1
 
 
 def test_a_non_finite_gradient_is_skipped_and_reported(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(
-        OnlineAlgorithm, "advantages", lambda _, e, seed: np.full_like(e.logp, np.inf)
-    )
+    monkeypatch.setattr(advantage, "to_tokens", lambda e, _: np.full_like(e.logp, np.inf))
     rows = train(toy_config("Ascii"), tmp_path, progress=False)
     assert [(row["train/skipped_updates"], row["train/grad_norm"]) for row in rows[1:]] == [
         (1, None)
@@ -166,7 +160,7 @@ def test_mastered_tasks_stay_in_the_batch_unless_a_probe_watches_them(mode, expe
     trials = np.full(1000, 8, np.float32)
     pool = CurriculumState(trials * (np.arange(1000) >= 90), trials)  # 9% hard, the rest mastered
     config = CurriculumConfig(mode=mode)
-    tasks = np.concatenate([choose_tasks(config, pool, 32, (step,)) for step in range(20)])
+    tasks = np.concatenate([draw_tasks(config, pool, 32, (step,)) for step in range(20)])
     assert np.mean(tasks >= 90) == pytest.approx(expected, abs=0.06)
 
 

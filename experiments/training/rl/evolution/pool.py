@@ -19,11 +19,11 @@ from turnax.experiments.core.files import read_versioned, write_text
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.episode import Start
-from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.rl.evolution.catalog import TaskCatalog
 from turnax.experiments.training.rl.evolution.proposers import Proposal, open_proposer
 from turnax.experiments.training.rl.hooks import Hook, starts_phase
-from turnax.experiments.training.rl.state import Evolved, RLState, roll_out
+from turnax.experiments.training.rl.state import Evolved, RLState
+from turnax.experiments.training.rl.trainer import Trainer
 
 FORMAT_VERSION = 1
 FATES = (
@@ -44,7 +44,8 @@ _log = logging.getLogger(__name__)
 
 
 class EvolveTasks(Hook):
-    def __init__(self, context: TrainContext) -> None:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, context = trainer, trainer.context
         config, source = context.config, context.task_source
         self._context, self._config = context, config
         self._folder = context.folder.proposals if context.folder else None
@@ -66,9 +67,8 @@ class EvolveTasks(Hook):
         entries = hosts.broadcast(self._screened(evolved, pool, step) if hosts.is_primary() else [])
         if to_probe := [entry for entry in entries if entry["fate"] is None]:
             indices = np.array([entry["parent"] for entry in to_probe])
-            seed = self._config.seed, "rl", step, "candidates"
             tasks = [entry["task"] for entry in to_probe]
-            state, episodes = roll_out(self._context, state, indices, step, seed, tasks)
+            state, episodes = self._trainer.roll_out(state, indices, step, ["candidates"], tasks)
             episodes = self._context.score(episodes)
             unused = 0, len(entries) - len(indices)  # one shape, so that nothing compiles again
             passes, trials = (
@@ -108,7 +108,9 @@ class EvolveTasks(Hook):
                 task = None if error else catalog.checked(task, tasks[index])
             except USER_CODE_ERRORS as problem:  # of a user's check
                 task, error = None, describe(problem)
-            start = Start("train", index, seeding.integer(*seed, len(entries)), step, content=task)
+            start = Start(
+                "train", index, seeding.integer(*seed, len(entries)), step, task_override=task
+            )
             if error:
                 fate = "malformed"
             elif (key := catalog.key(task)) in catalog.held_out:
@@ -119,7 +121,7 @@ class EvolveTasks(Hook):
                 seen.add(key)
                 # A demonstrator that cannot solve the parent either is no judge of it.
                 solves = functools.partial(catalog.is_solved_by, config.demonstrator, max_turns)
-                parent = start._replace(content=evolved.get(index))
+                parent = start._replace(task_override=evolved.get(index))
                 fate = "infeasible" if not solves(start) and solves(parent) else None
             entries.append({"parent": index, "task": task, "error": error, "fate": fate} | _UNTRIED)
         self._write(step, entries)

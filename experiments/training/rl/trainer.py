@@ -1,0 +1,147 @@
+"""The calls that an RL loop is made of. `RLStage` uses them, and so may a loop of a user's own."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from turnax.algos.curriculum import init_curriculum
+from turnax.algos.policy.transformer import Variables
+from turnax.algos.policy.value_head import init_value_head
+from turnax.algos.trajectory import Trajectory
+from turnax.algos.update import TrainState
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.devices import choose_devices, replicate
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.metrics import Metrics, prefixed
+from turnax.experiments.evaluation.metrics import success_metrics
+from turnax.experiments.models.model import Model
+from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.runs.export import write_model
+from turnax.experiments.runs.policies import split_weights
+from turnax.experiments.tasks.environments import EnvSpec
+from turnax.experiments.tasks.sources import TaskSource
+from turnax.experiments.training.context import TrainContext
+from turnax.experiments.training.monitor import evaluator_of
+from turnax.experiments.training.rl.advantage import AdvantageEstimator
+from turnax.experiments.training.rl.batches import Batch, mastered_share, to_tokens
+from turnax.experiments.training.rl.state import RLState
+from turnax.experiments.training.rl.updates import PolicyUpdater
+from turnax.experiments.training.stage import copy_weights, fresh_optimizer_state, optimizer_at
+
+
+class Trainer:
+    """docs/library.md describes it. A call that changes the state returns the new one."""
+
+    def __init__(self, context: TrainContext) -> None:
+        self.context, self.config = context, context.config
+        self._advantage, self._updater = AdvantageEstimator(context), PolicyUpdater(context)
+        self.needs_reference = self._updater.needs_reference
+        self.num_tasks = context.num_tasks("train")
+
+    def init(self, weights: Variables) -> RLState:
+        """The first state of a loop that starts from these weights, which it leaves intact."""
+        trained, frozen = split_weights(copy_weights(replicate(weights, self.context.devices)))
+        reference = copy_weights(trained) if self.needs_reference else None
+        state = self.state_of(TrainState(trained, frozen, None), reference)
+        opt_state = replicate(fresh_optimizer_state(state.train.trained), self.context.devices)
+        return replace(state, train=state.train._replace(opt_state=opt_state))
+
+    def state_of(self, train: TrainState, reference: Variables | None) -> RLState:
+        context = self.context
+        if self._advantage.part.takes("values"):
+            head = replicate(init_value_head(context.model.arch), context.devices)
+            train = train._replace(trained=train.trained | head)
+        models = [model.checksum for model in (context.judge, self._advantage.teacher) if model]
+        return RLState(
+            train=train,
+            checksum=sum(models) if models else None,
+            curriculum=jax.device_get(init_curriculum(self.num_tasks)),
+            reference=reference and split_weights(reference)[0],
+        )
+
+    def roll_out(
+        self,
+        state: RLState,
+        tasks: ArrayLike,
+        step: int,
+        seed: Sequence[int | str] = ("batch",),
+        proposals: Sequence[Any] = (),
+    ) -> tuple[RLState, Trajectory]:
+        """A group of episodes on each training task. Another `seed` gives others in the same step.
+
+        Any `proposals` are new tasks, which stand in for those at these indices.
+        """
+        config, tasks = self.config.rl, np.asarray(tasks)
+        is_list = tasks.ndim == 1 and tasks.size and tasks.dtype.kind in "iu"
+        if not (is_list and 0 <= tasks.min() <= tasks.max() < self.num_tasks):
+            raise UserError(f"tasks must be a list of whole numbers from 0 to {self.num_tasks - 1}")
+        request = RolloutRequest(
+            split="train",
+            tasks=tasks,
+            group_size=config.group_size,
+            temperature=config.temperature,
+            seed=(self.config.seed, "rl", step, *seed),
+            step=step,
+            policy_version=f"rl-{step - 1}",
+            with_states=self._advantage.part.takes("states"),
+            may_all_fail=bool(proposals),
+            task_overrides=proposals
+            or [(state.evolved or {}).get(task) for task in tasks.tolist()],
+        )
+        episodes = self.context.rollouts(state.train.variables, request)
+        spent = len(episodes.task), int((episodes.turn >= 0).sum())
+        sampled = state.sampled[0] + spent[0], state.sampled[1] + spent[1]
+        return replace(state, sampled=sampled), episodes
+
+    def advantages(
+        self, state: RLState, episodes: Trajectory, seed: Sequence[int | str] = ()
+    ) -> tuple[Batch, Metrics]:
+        """Those of the config's algorithm. Only `rl.shuffle_rewards` uses the seed."""
+        return self._advantage(state.train, episodes, (self.config.seed, "rl", *seed))
+
+    def batch(self, episodes: Trajectory, advantages: ArrayLike) -> Batch:
+        """With advantages from elsewhere: one for each episode, or for each of its turns."""
+        values, (count, turns) = np.asarray(advantages, np.float32), episodes.rewards.shape
+        groups = count // self.config.rl.group_size, self.config.rl.group_size
+        if values.shape not in (shapes := [groups, (*groups, turns), (count,), (count, turns)]):
+            raise UserError(f"advantages must have one of the shapes {shapes}, not {values.shape}")
+        return Batch(episodes, to_tokens(episodes, values))
+
+    def update(
+        self, state: RLState, batch: Batch, step: int, mastered: float | None = None
+    ) -> tuple[RLState, Metrics]:
+        """Every minibatch and epoch. It reuses the memory of `state`, which cannot be read again.
+
+        `mastered` sets the default learning rate, and is by default measured on this batch.
+        """
+        if mastered is None:
+            mastered = mastered_share(batch, self.config.rl.group_size)
+        optimizer = optimizer_at(self.context, "rl", step, mastered)
+        train, metrics = self._updater.update(state, batch, optimizer, step)
+        return replace(state, train=train), metrics
+
+    def evaluate(self, state: RLState) -> Metrics:
+        """The verifier's success on the held-out tasks, as a run logs it."""
+        evaluator = evaluator_of(self.context, state.train.variables, self.config.eval)
+        return prefixed("eval", success_metrics(evaluator.held_out))
+
+    def save(self, state: RLState, out: str | Path) -> None:
+        """Writes the policy as `turnax export` does, in a new folder."""
+        write_model(self.context.model, state.train.variables, out)
+
+
+@contextlib.contextmanager
+def open_trainer(config: Config, model: Model, env: TaskSource | None) -> Iterator[Trainer]:
+    """Closes the environment's instances, or stops the harness, when the block ends."""
+    if config.algo.stage != "rl" or env is None:
+        raise UserError("a trainer needs an environment, and an online algorithm such as grpo")
+    if isinstance(env, EnvSpec):
+        env.check_trainable()
+    with TrainContext(config, model, env, choose_devices(config.devices)) as context:
+        yield Trainer(context)
