@@ -64,7 +64,11 @@ def complete_algorithm(given: dict[str, Any], where: str) -> dict[str, Any]:
     parts = {kind: (ALGORITHMS[base] | settings).get(kind) for kind in PARTS[stage]}
     replaced = any(given.get(kind, x) != x for kind, x in parts.items())
     expected = given if replaced else chosen if settings else ALGORITHMS[base] | given
-    if unknown := sorted(expected.keys() - section.keys()):
+    # A stored section has every key, with its default where the stage has no use for it.
+    blank = vars(schema.AlgoConfig(name=base)).items()
+    if unknown := sorted(
+        k for k, x in expected.items() if k not in section and (k, x) not in blank
+    ):
         is_shared = unknown[0] in schema.RLConfig.__dataclass_fields__
         hint = f"Set rl.{unknown[0]}." if is_shared else suggestion(unknown[0], {*own, *section})
         raise UserError(f"{where}.{unknown[0]} is not a setting of {name}. {hint}")
@@ -86,7 +90,7 @@ def _stage_of(name: str) -> str:
 
 def _from_file(spec: str) -> dict[str, Any]:
     """A user's algorithm: a dictionary like an `algo` section, whose parts may be functions."""
-    what = 'dictionary, such as {"advantage": FUNCTION}, called'
+    what = "dictionary of an algorithm's parts and settings"
     settings = {"extends": "grpo", **load_object(spec, what, lambda x: isinstance(x, Mapping))}
     if settings["extends"] in ("sft", "judge"):
         raise UserError(f"{spec} must extend an online or a preference algorithm")

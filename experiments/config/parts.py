@@ -73,7 +73,8 @@ def find_part(stage: str, kind: str, name: object) -> Part:
             continue
         nearest = difflib.get_close_matches(parameter.name, offered, n=1)
         is_free = len(positional) == len(in_order) and in_order[i] not in dict(inputs).values()
-        if not is_free or (nearest and nearest[0] not in in_order):
+        is_typo = difflib.get_close_matches(parameter.name, offered[len(in_order) :], cutoff=0.85)
+        if is_typo or not is_free:
             raise UserError(
                 f"the {kind} {name} takes {parameter.name!r}, which is not on offer. "
                 + "".join(f"Did you mean {x!r}? " for x in nearest)

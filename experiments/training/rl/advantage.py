@@ -1,6 +1,8 @@
 """Gives the algorithm's advantage the inputs that it names, and each token the result."""
 
+import logging
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from turnax.algos.update import TrainState
 from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.parts import find_part
 from turnax.experiments.core import seeding
-from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.inference.scoring import rows_of
 from turnax.experiments.training.context import TrainContext
@@ -25,12 +27,15 @@ _WANTED = (
 )
 
 
+_log = logging.getLogger(__name__)
+
+
 class AdvantageEstimator:
     def __init__(self, context: TrainContext) -> None:
         config, self._context = context.config, context
         self.part = find_part("rl", "advantage", config.algo.advantage)
         self._function = bind(self.part, with_secrets(config.algo.options, "algo"))
-        self._size = config.rl.group_size
+        self._size, self._noted = config.rl.group_size, set[str]()
         if self.part.name == "analytic_passk" and config.algo.options["k"] >= self._size:
             raise UserError(f"algo.k must be below rl.group_size ({self._size})")
         if self.part.takes("values") and config.replay.episodes:
@@ -71,6 +76,8 @@ class AdvantageEstimator:
             else:
                 result, extras = compiled_call(self._function, **inputs)
             advantages, returns = np.asarray(result, np.float32), extras.pop("returns", None)
+            for name in view.metrics.missing if part.takes("metrics") and not is_trial else ():
+                self._note_missing(name, episodes, np.isfinite(advantages[view.valid]).all())
             by_token = part.takes(*TOKEN_INPUTS) and advantages.shape == view.mask.shape
             spread = view.scatter(advantages) if by_token else to_tokens(episodes, advantages)
             batch, figures = Batch(episodes, spread), averaged(part, extras, masks)
@@ -83,6 +90,15 @@ class AdvantageEstimator:
         explained = 1 - errors.var() / targets.var() if np.unique(targets).size > 1 else None
         figures["train/explained_variance"] = None if explained is None else float(explained)
         return Batch(*batch[:2], view.scatter(view.values), view.scatter(returns)), figures
+
+    def _note_missing(self, name: str, episodes: Trajectory, is_harmless: Any) -> None:
+        message = f"{self.part} reads the metric {name!r}, which no episode of this batch reported"
+        message += f". {suggestion(name, episodes.metrics)}"
+        if not is_harmless:
+            raise UserError(message)
+        if name not in self._noted:
+            self._noted.add(name)
+            _log.warning("warning: %s", message)
 
 
 def _shuffle_rewards(episodes: Trajectory, seed: seeding.Seed) -> Trajectory:

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from turnax.algos.trajectory import Trajectory
-from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.tasks.tokenized import Limits
 
 
 class _Metrics(dict[str, np.ndarray]):
-    stand_in: np.ndarray | None = None  # for any name, in a trial before the first episode
+    """A metric may be rare. One that no episode of a batch reported is `absent`, and noted."""
+
+    absent: np.ndarray
+    missing: list[str]
 
     def __missing__(self, name: str) -> np.ndarray:
-        if self.stand_in is not None:
-            return self.stand_in
-        raise UserError(f"no episode reported the metric {name!r}. {suggestion(name, self)}")
+        self.missing.append(name)
+        return self.absent.copy()
 
 
 @dataclasses.dataclass
@@ -47,10 +48,11 @@ class AdvantageInputs:
             return self.success.astype(np.float32)
         return self._grouped(self.episodes.returns)
 
-    @property
+    @functools.cached_property
     def metrics(self) -> _Metrics:
         metrics = _Metrics({k: self._grouped(x).copy() for k, x in self.episodes.metrics.items()})
-        metrics.stand_in = self.success.astype(np.float32) if self.is_trial else None
+        metrics.absent = np.where(self.is_trial, self.success, np.float32("nan"))
+        metrics.missing = []
         return metrics
 
     @functools.cached_property

@@ -134,3 +134,9 @@ BOMB = "a: &a [x, x, x, x, x, x]\n" + "".join(
 def test_a_bad_file_is_explained(load, content, message):
     with pytest.raises(UserError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize("algo", ["grpo", "dmpo", "sft", "judge"])
+def test_a_stored_config_of_any_stage_loads_as_it_was(algo):
+    config = load_config({"env": "game", "policy": "tiny", "algo": algo})
+    assert load_config(to_dict(config)) == config

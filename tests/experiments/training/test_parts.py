@@ -103,6 +103,8 @@ def test_a_loss_gets_the_entropy_with_its_gradient_and_the_reference(plugin, tmp
             "def part(lp, old, adv, mask=None, entropy=0.1): return -adv * lp",
             {"entropy": 0.1},
         ),
+        ("advantage", "def part(group_rewards): return group_rewards", {}),
+        ("loss", "def part(new_logp, old_logp, a): return -a * new_logp", {}),
         ("reduction", "def part(x, m): return (x * m).sum(), m.sum(), {'rows': m.sum(-1)}", {}),
     ],
 )
@@ -141,6 +143,18 @@ def test_a_wrong_name_or_shape_is_refused_before_training(plugin, tmp_path, kind
     with pytest.raises(UserError, match=message):
         train(toy_config("Ascii", f"algo.{kind}={plugin(code)}"), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_metric_that_a_batch_lacks_is_nan_and_an_error_only_if_that_spreads(plugin, caplog):
+    def estimate(expression):
+        name = plugin(f"def part(metrics): return {expression}")
+        trainer, state = trainer_and_state(toy_config("Ascii", f"algo.advantage={name}"))
+        return trainer.advantages(*trainer.roll_out(state, np.arange(4), 1))[0].advantages
+
+    assert estimate("np.nan_to_num(metrics['rare'], nan=3)").max() == 3
+    assert "reads the metric 'rare'" in caplog.text
+    with pytest.raises(UserError, match="Did you mean 'turns'"):
+        estimate("metrics['turn']")
 
 
 def test_a_loss_that_mixes_rows_is_warned_of(plugin, caplog):
