@@ -17,6 +17,7 @@ def run_train(args: argparse.Namespace) -> None:
     from turnax.experiments.core import hosts
     from turnax.experiments.runs.alarms import AlarmMonitor
     from turnax.experiments.runs.folder import RunFolder
+    from turnax.experiments.runs.formatting import skipped_note
 
     out = local_path(args.out or Path("runs", Path(args.config).stem))
     config = experiments.load_config(args.config, args.overrides)
@@ -44,6 +45,8 @@ def run_train(args: argparse.Namespace) -> None:
     for alarm in sorted(alarms, key=lambda alarm: alarm.kind == "collapse"):
         if alarm.is_on or alarm.kind != "collapse":
             print(alarm)
+    if note := skipped_note(rows):
+        print(note)
     print(f"The run is in {out}, with its curve in learning_curve.png. See `turnax report {out}`.")
 
 

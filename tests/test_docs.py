@@ -89,7 +89,8 @@ def test_the_worked_plug_ins_are_short_and_train_and_one_is_gigpo(examples, quic
     theirs, ours = run("theirs", "algo=gigpo.py:gigpo"), run("ours", "algo=gigpo")
     assert len(theirs) == 3
     for a, b in zip(reproducible("theirs"), reproducible("ours"), strict=True):
-        assert a == pytest.approx(b, rel=1e-3, abs=1e-5)
+        close = {k: pytest.approx(x, rel=1e-3, abs=1e-5) for k, x in b.items() if type(x) is float}
+        assert a == b | close
     parts = "algo.loss=entropy_advantage.py:loss", "algo.selector=level_replay.py:select"
     last = run("both", *parts)[-1]
     assert last["loss/bonus"] > 0 < last["selector/staleness"]

@@ -68,13 +68,15 @@ def find_part(stage: str, kind: str, name: object) -> Part:
     positional = [p for p in required if p.name in in_order or p.name not in ("valid", "mask")]
     if rest := [p for p in every if p.kind == p.VAR_POSITIONAL]:
         positional += rest * (len(in_order) - len(positional))
+        inputs = [(p, name) for p, name in inputs if name not in in_order[len(required) :]]
     for i, parameter in enumerate(positional):
         if parameter.name in offered:
             continue
-        nearest = difflib.get_close_matches(parameter.name, offered, n=1)
+        meant = [name for name in offered if parameter.name[2:] and name.startswith(parameter.name)]
+        nearest = meant[:1] or difflib.get_close_matches(parameter.name, offered, n=1)
         is_free = len(positional) == len(in_order) and in_order[i] not in dict(inputs).values()
         is_typo = difflib.get_close_matches(parameter.name, offered[len(in_order) :], cutoff=0.85)
-        if is_typo or not is_free:
+        if is_typo or not is_free or (meant and in_order[i] not in meant):
             raise UserError(
                 f"the {kind} {name} takes {parameter.name!r}, which is not on offer. "
                 + "".join(f"Did you mean {x!r}? " for x in nearest)

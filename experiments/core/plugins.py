@@ -43,6 +43,11 @@ def load_object(spec: str, what: str, fits: Callable[[Any], bool]) -> Any:
     return offered[name]
 
 
+def forget_plugins() -> None:
+    """Each file then runs again when it is next named, with none of its globals left over."""
+    _module.cache_clear()
+
+
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The named parameters of a function or a class."""
     every = inspect.signature(function).parameters.values()

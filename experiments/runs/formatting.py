@@ -1,6 +1,6 @@
 """Figures as text for a person, in the terminal and in the report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _MANY_TRUNCATED = 0.25  # of the turns
@@ -38,3 +38,9 @@ def truncation_note(share: float | None) -> str | None:
         f"{share:.0%} of the turns were cut short by a token limit, and played as far as they "
         "got. If the agent needs more room, raise rollout.turn_tokens."
     )
+
+
+def skipped_note(rows: Sequence[Mapping[str, Any]]) -> str:
+    if not (steps := sum(bool(row.get("train/skipped_updates")) for row in rows)):
+        return ""
+    return f"In {steps:,} of its steps, the run skipped updates whose gradient was not finite."

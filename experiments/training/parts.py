@@ -56,7 +56,7 @@ def _with_static(part: Part, static: str) -> Callable[..., tuple[Any, dict[str, 
 
 
 @contextlib.contextmanager
-def calling(part: Part, wanted: str) -> Iterator[None]:
+def calling(part: Part, wanted: str, is_trial: bool = False) -> Iterator[None]:
     """Around a call of a part, and the checks of its result."""
     try:
         yield
@@ -65,7 +65,8 @@ def calling(part: Part, wanted: str) -> Iterator[None]:
     except UserError:
         raise
     except USER_CODE_ERRORS as error:
-        raise UserError(f"{part} failed: {describe(error)}") from error
+        where = " on made-up data" if is_trial else ""
+        raise UserError(f"{part} failed{where}: {describe(error)}") from error
 
 
 def require_shape(result: Any, *shapes: tuple[int, ...]) -> None:
@@ -149,6 +150,10 @@ def _check_loss(part: Part, loss: Callable[..., Any]) -> None:
         whole, metrics = compiled_call(loss, **inputs)
         require_shape(whole, logp.shape)
         half = compiled_call(loss, **{name: x[:2] for name, x in inputs.items()})[0]
+    if not part.takes("logp", "entropy"):
+        raise UserError(f"{part} takes neither logp nor entropy, so it has no gradient")
+    if not np.isfinite(whole[mask]).all():
+        _log.warning("warning: %s is not finite on made-up data", part)
     with calling(part, "metrics that are numbers, or have one for each row or for each token"):
         for value in metrics.values():
             require_shape(value, (), logp.shape[:1], logp.shape)

@@ -35,8 +35,8 @@ def ascii_agent(rollout, window=None, turns=2):
 
 
 def keyed_agent(rollout):
-    for _ in range(2):
-        ask(rollout, [user("go")])
+    for text in ("go", "stop"):
+        ask(rollout, [user(text)])
     rollout.update_reward(0, success=False, states=[["same", 1]] * 2 if rollout.task % 2 else "ab")
 
 

@@ -18,7 +18,12 @@ from turnax.experiments.runs import episodes, evaluations
 from turnax.experiments.runs.alarms import STALL_STEPS, TITLES, AlarmMonitor, signal_for
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
-from turnax.experiments.runs.formatting import format_entry, lost_note, truncation_note
+from turnax.experiments.runs.formatting import (
+    format_entry,
+    lost_note,
+    skipped_note,
+    truncation_note,
+)
 from turnax.experiments.runs.metrics_log import Row, read_metrics
 from turnax.experiments.runs.report.charts import charts
 from turnax.experiments.tasks.environments import HELD_OUT
@@ -46,6 +51,7 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path:
     page = _template().render(
         name=folder.path.resolve().name,
         info=info,
+        skipped=skipped_note(rows),
         config=config,
         config_text=dump_yaml(shareable(config)),
         last=rows[-1] if rows else None,

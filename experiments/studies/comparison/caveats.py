@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from turnax.experiments.core.statistics import ENOUGH_SEEDS
 from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.runs.formatting import skipped_note
 from turnax.experiments.studies.comparison.methods import (
     Method,
     telling_keys,
@@ -27,6 +28,7 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
             )
     firsts = [method.runs[0] for method in methods]
     labelled = [*telling_keys(firsts), "algo.name", "algo.advantage", "algo.loss", "algo.reduction"]
+    labelled += ["algo.selector"]
     unlabelled = [
         f"{key} ({' or '.join(values)})"
         for key in varying_keys(firsts)
@@ -57,6 +59,8 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
         yield f"Changes to code or data were accepted in runs of: {listed(edited)}."
     for kind in sorted({RunFolder(run.path).evaluated_on() for run in runs} - {HELD_OUT}):
         yield f"Some runs were evaluated on {kind}."
+    if skipping := [m.label for m in methods if any(skipped_note(run.rows) for run in m.runs)]:
+        yield f"Updates with a gradient that was not finite were skipped in: {listed(skipping)}."
     hacked = [
         m.label
         for m in methods

@@ -20,9 +20,11 @@ def do(job: Job) -> Job:
     """A job's answer has an `error` if it failed."""
     from turnax.experiments.config.loading import from_dict
     from turnax.experiments.core.errors import USER_CODE_ERRORS, UserError, describe
+    from turnax.experiments.core.plugins import forget_plugins
     from turnax.experiments.runs.sources import check_unchanged, find_sources
     from turnax.experiments.training.loop import check, train
 
+    forget_plugins()  # or one point could change the next one's results
     try:
         config = from_dict(job["config"])
         if job["do"] == "check":

@@ -69,7 +69,7 @@ class AdvantageEstimator:
         masks = [view.valid, view.turn_lengths > 0] if part.is_plugin else []
         masks += [view.mask] if part.takes(*TOKEN_INPUTS) else []
         shapes = {"episodes": view.valid.shape, "turns": view.turn_rewards.shape}
-        with calling(part, _WANTED.format(**shapes)):
+        with calling(part, _WANTED.format(**shapes), is_trial):
             if part.is_plugin:  # it runs as it is, so it may use NumPy, and change its arguments
                 result, extras = self._function(**view.for_plugin(inputs))
                 require_shape(result, *(mask.shape for mask in masks))
@@ -81,10 +81,13 @@ class AdvantageEstimator:
             by_token = part.takes(*TOKEN_INPUTS) and advantages.shape == view.mask.shape
             spread = view.scatter(advantages) if by_token else to_tokens(episodes, advantages)
             batch, figures = Batch(episodes, spread), averaged(part, extras, masks)
+            if not (is_trial or np.isfinite(spread).all()):
+                _log.warning("warning: %s is not finite. Does it divide by a spread of 0?", part)
             if not part.takes("values"):
                 return batch, figures
             if returns is None:
                 returns = view.token_rewards[..., ::-1].cumsum(-1)[..., ::-1]
+        with calling(part, f"`returns` with the shape of values, {view.mask.shape}"):
             require_shape(returns := np.asarray(returns, np.float32), view.mask.shape)
         errors, targets = (returns - view.values)[view.mask], returns[view.mask]
         explained = 1 - errors.var() / targets.var() if np.unique(targets).size > 1 else None
@@ -105,4 +108,5 @@ def _shuffle_rewards(episodes: Trajectory, seed: seeding.Seed) -> Trajectory:
     """The control: each episode is scored as another one of the batch was."""
     source = np.arange(len(episodes.task))
     source[episodes.valid] = seeding.generator(*seed, "shuffle").permutation(source[episodes.valid])
-    return episodes._replace(rewards=episodes.rewards[source], success=episodes.success[source])
+    other = episodes.take(source)
+    return episodes._replace(rewards=other.rewards, success=other.success, metrics=other.metrics)

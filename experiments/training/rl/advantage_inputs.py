@@ -57,10 +57,12 @@ class AdvantageInputs:
 
     @functools.cached_property
     def turn_rewards(self) -> np.ndarray:
-        rewards = self.episodes.rewards
+        rewards, last = self.episodes.rewards, self.episodes.num_turns[:, None] - 1
+        turns = np.arange(rewards.shape[1])
         if self.signal == "success":  # paid in the last turn
-            is_last = np.arange(rewards.shape[1]) == self.episodes.num_turns[:, None] - 1
-            rewards = is_last * self.episodes.success[:, None]
+            rewards = (turns == last) * self.episodes.success[:, None]
+        late = rewards * (turns > last) * (last >= 0)  # shuffled here from a longer episode
+        rewards = rewards - late + (turns == last) * late.sum(-1, keepdims=True)
         return self._grouped(rewards.astype(np.float32))
 
     @functools.cached_property
@@ -146,6 +148,6 @@ def made_up_episodes(count: int, limits: Limits) -> Trajectory:
         end=zeros,
         task=zeros,
         truncated_turns=zeros,
-        metrics={},
+        metrics={"made_up": rng.random(count, np.float32)},
         states=np.where(live, rng.integers(3, size=live.shape), -1),
     )

@@ -70,7 +70,7 @@ class Trainer:
         state: RLState,
         tasks: ArrayLike,
         step: int,
-        seed: Sequence[int | str] = ("batch",),
+        seed: int | Sequence[int | str] = ("batch",),
         proposals: Sequence[Any] = (),
     ) -> tuple[RLState, Trajectory]:
         """A group of episodes on each training task. Another `seed` gives others in the same step.
@@ -86,7 +86,7 @@ class Trainer:
             tasks=tasks,
             group_size=config.group_size,
             temperature=config.temperature,
-            seed=(self.config.seed, "rl", step, *seed),
+            seed=(self.config.seed, "rl", step, *([seed] if isinstance(seed, int) else seed)),
             step=step,
             policy_version=f"rl-{step - 1}",
             with_states=self._advantage.part.takes("states"),
@@ -103,6 +103,9 @@ class Trainer:
         self, state: RLState, episodes: Trajectory, seed: Sequence[int | str] = ()
     ) -> tuple[Batch, Metrics]:
         """Those of the config's algorithm. Only `rl.shuffle_rewards` uses the seed."""
+        size = self.config.rl.group_size
+        if len(episodes.task) % size or np.ptp(episodes.task.reshape(-1, size), axis=1).any():
+            raise UserError(f"episodes must come in whole groups of {size}, each on one task")
         return self._advantage(state.train, episodes, (self.config.seed, "rl", *seed))
 
     def batch(self, episodes: Trajectory, advantages: ArrayLike) -> Batch:

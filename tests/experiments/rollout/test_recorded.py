@@ -91,7 +91,9 @@ def test_the_trainers_log_probs_are_the_samplers(tmp_path, llama_folder, name, r
     assert episodes.length.shape == (32, rows)
     assert set(episodes.num_turns) == {min(rows, 3)}
     assert gap_to_a_plain_model(episodes, context, variables, 0.7) < 1e-4
-    trained = trained_rows(episodes.prefix, episodes.tokens, episodes.turn)._replace(split=rows)
+    trained = trained_rows(episodes.prefix, episodes.tokens, episodes.turn)._replace(
+        rows_per_episode=rows
+    )
     assert np.abs(context.learner.score(variables, trained, 0.7) - episodes.logp).max() < 1e-4
 
 

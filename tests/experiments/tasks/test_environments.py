@@ -37,7 +37,7 @@ def test_without_num_tasks_a_task_is_a_seed(tmp_path):
         ("ops", {"horizon": 51}, "env.horizon cannot be 51"),
         ("sop", {"dense_until": 90}, "must be below binary_from"),
         ("missing.py:make", {}, "there is no file"),
-        (f"{TOYS}", {}, "name a function or a class"),
+        (f"{TOYS}", {}, "name a function or class"),
         (f"{TOYS}:Asciii", {}, "Did you mean 'Ascii'"),
         (f"{TOYS}:not_an_env", {}, "must give a gymnasium.Env"),
     ],

@@ -121,7 +121,7 @@ def test_a_users_own_pair_loss(tmp_path):
     ("override", "message"),
     [
         (f"algo.advantage={OWN}:scalar", "must return an array with the shape of the rewards"),
-        (f"algo.advantage={OWN}:failing", "failed: ZeroDivisionError: oops"),
+        (f"algo.advantage={OWN}:failing", "failed on made-up data: ZeroDivisionError: oops"),
         (f"algo.loss={OWN}:scalar", "must return an array with the shape of logp"),
         (f"algo.loss={OWN}:ppo", "algo.eps is already taken"),
         (f"algo.reduction={OWN}:scalar", "must return .total, count."),

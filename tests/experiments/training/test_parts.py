@@ -96,6 +96,7 @@ def test_a_loss_gets_the_entropy_with_its_gradient_and_the_reference(plugin, tmp
     [
         ("advantage", "def part(r, /, metrics=2.0): return r * metrics", {"metrics": 2.0}),
         ("advantage", "def part(reward, valid, *, scale=1): return reward", {"scale": 1}),
+        ("advantage", "def part(metrics): return np.stack([*metrics.values()]).sum(0)", {}),
         ("advantage", "def part(*args): return args[0]", {}),
         ("advantage", "part = jax.jit(lambda turn_rewards: turn_rewards)", {}),
         (
@@ -129,6 +130,10 @@ def test_arguments_that_come_in_order_may_have_any_names(plugin, kind, code, opt
         ("advantage", "def part(teacher_logp): return teacher_logp", "rl.teacher"),
         ("loss", "def part(logp, advantages, values): 0", "'values', which is not.*ref_logp"),
         ("loss", "def part(logp): return logp, {'x': logp[0]}", "metrics that are numbers"),
+        ("loss", "def part(logp, ref, advantages): 0", "Did you mean 'ref_logp'"),
+        ("loss", "def part(logp, adv, old): 0", "Did you mean 'advantages'"),
+        ("loss", "def part(old_logp, advantages): return old_logp", "no gradient"),
+        ("advantage", "def part(values): return values, {'returns': 1}", "`returns` with the"),
         ("selector", "def part(rates): 0", "Did you mean 'pass_rates'"),
         ("selector", "def part(size): return np.arange(size)", r"\(tasks, state\)"),
         ("selector", "def part(size): return np.arange(size) + 14, 0", "below 16"),
@@ -186,6 +191,7 @@ def test_a_selectors_state_is_checkpointed_whatever_its_shape(plugin, tmp_path):
 
 def test_a_file_names_a_whole_algorithm_and_it_can_be_swept(plugin, tmp_path, monkeypatch):
     plugin("""
+        with open("loaded", "a") as file: file.write(".")
         mine = {
             "extends": "dapo",
             "advantage": lambda rewards, *, scale=1.0: scale * (rewards - 1),
@@ -206,9 +212,24 @@ def test_a_file_names_a_whole_algorithm_and_it_can_be_swept(plugin, tmp_path, mo
     source = {"env": env, "policy": "tiny", "steps": 1, "rollout": sizes, "eval": {"tasks": 8}}
     errors = sweep(source | {"grid": {"algo": ["grpo", "mine.py:mine"]}}, "sweep", workers=0)
     assert list(errors.values()) == [None, None]
+    assert len((tmp_path / "loaded").read_text()) > 1  # afresh for its point
     labels = [row["method"] for row in compare("sweep", "plots")[0]["summary"]]
     assert [label.rpartition("/")[2] for label in labels] == ["grpo", "mine.py:mine"]
     sources = [
         json.loads(path.read_text())["sources"] for path in tmp_path.glob("sweep/runs/*/run.json")
     ]
     assert any("algo.name/mine.py" in names for names in sources)
+
+
+def test_shuffled_rewards_stay_inside_each_episode_and_take_the_metrics_along(plugin):
+    name, overrides = plugin(SPY), ["rl.shuffle_rewards=true", "env.turns=3"]
+    trainer, state = trainer_and_state(toy_config("Tallied", f"algo.advantage={name}", *overrides))
+    episodes = trainer.roll_out(state, [0, 1], 1)[1]
+    turn = np.where(episodes.turn > np.arange(16)[:, None] % 3, -1, episodes.turn)
+    trainer.advantages(state, episodes._replace(turn=turn, metrics={"paid": episodes.returns}))
+    given = load_plugin(name).given
+    assert not given["turn_rewards"][given["turn_lengths"] == 0].any()
+    np.testing.assert_allclose(given["turn_rewards"].sum(-1), given["rewards"])
+    np.testing.assert_array_equal(given["metrics"]["paid"], given["rewards"])
+    with pytest.raises(UserError, match="whole groups"):
+        trainer.advantages(state, episodes.take(np.arange(16).reshape(2, 8).T.ravel()))

@@ -9,6 +9,7 @@ from turnax.algos.trajectory import Trajectory
 from turnax.experiments import evaluate, load_config, read_metrics, train
 from turnax.experiments.config.schema import CurriculumConfig
 from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.runs.report.page import write_report
 from turnax.experiments.training.learner import Learner
 from turnax.experiments.training.rl import advantage
 from turnax.experiments.training.rl.curriculum import draw_tasks
@@ -78,6 +79,8 @@ def test_a_non_finite_gradient_is_skipped_and_reported(tmp_path, monkeypatch, ca
         (1, None)
     ] * 2
     assert "gradient is not finite" in caplog.text
+    assert "the advantage grpo is not finite" in caplog.text
+    assert "In 2 of its steps" in write_report(tmp_path).read_text()
 
 
 def test_probing_plays_the_whole_pool_and_is_counted(tmp_path):
