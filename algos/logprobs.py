@@ -9,6 +9,7 @@ from turnax.algos.packing import Packed, Tree
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import KV, View
 from turnax.algos.policy.head import token_logprobs
+from turnax.algos.policy.sharding import gather
 from turnax.algos.policy.transformer import Inputs, Variables, forward, unembedding
 from turnax.algos.policy.value_head import VALUE_HEAD, predict_values
 
@@ -34,7 +35,7 @@ def tree_scores(
     tree = jax.tree.map(lambda x: x[index], packed.trees)
     hidden, _ = forward(arch, variables, _inputs(tree), prefix)
     hidden, targets = hidden.reshape(-1, arch.width)[tree.source], (tree.target, tree.num_targets)
-    table = unembedding(arch, variables)
+    table = gather(unembedding(arch, variables), arch.compute.dtype)
     scores = [*token_logprobs(hidden / temperature, table, *targets, arch.compute, trains_entropy)]
     if VALUE_HEAD in variables:
         scores.append(predict_values(variables[VALUE_HEAD], hidden))

@@ -1,7 +1,7 @@
 """The one update that every stage and algorithm uses.
 
 These functions see one device's share of a batch, and name the axis `AXIS` that joins the shares.
-They run under `jax.pmap` or `jax.shard_map`.
+They run under `jax.pmap` or `jax.shard_map`. A weight is whole on each device, or is a `Shard`.
 """
 
 from collections.abc import Callable
@@ -11,17 +11,17 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from turnax.algos.logprobs import Scores, tree_scores
 from turnax.algos.objectives import Measurements, Objective, Targets
 from turnax.algos.packing import Packed
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import KV
+from turnax.algos.policy.sharding import AXIS, global_norm, has_shards, sum_over_devices
 from turnax.algos.policy.transformer import Variables, encode_prefix
 from turnax.algos.policy.value_head import VALUE_HEAD
 from turnax.algos.reductions import safe_ratio
-
-AXIS = "devices"
 
 Metrics = dict[str, jax.Array]
 
@@ -51,9 +51,11 @@ class Optimizer(NamedTuple):
     b2: float = 0.99
     value_head_factor: float = 1.0  # on the learning rate, since a new head has far to go
 
-    def transformation(self) -> optax.GradientTransformation:
+    def transformation(self, grad_norm: ArrayLike = 0.0) -> optax.GradientTransformation:
+        """It is given the norm, since a device may hold only a shard of the gradient."""
+        scale = self.max_grad_norm / jnp.maximum(grad_norm, self.max_grad_norm)
         return optax.chain(
-            optax.clip_by_global_norm(self.max_grad_norm),
+            optax.scale(scale),
             optax.adamw(self.learning_rate, self.b1, self.b2, weight_decay=self.weight_decay),
         )
 
@@ -80,12 +82,12 @@ def update(
 ) -> tuple[TrainState, Metrics]:
     """One optimiser step. A non-finite gradient leaves the state as it was, and sets `skipped`."""
     grads, metrics = gradient(arch, state, batch, objective)
-    norm = optax.tree.norm(grads)
+    norm = global_norm(grads)
     finite = jnp.isfinite(norm)
 
     def step(trained: Variables, opt_state: Any) -> tuple[Any, Any]:
         changes: Any
-        changes, opt_state = optimizer.transformation().update(grads, opt_state, trained)
+        changes, opt_state = optimizer.transformation(norm).update(grads, opt_state, trained)
         if VALUE_HEAD in changes:
             changes[VALUE_HEAD] = optax.tree.scale(optimizer.value_head_factor, changes[VALUE_HEAD])
         return optax.apply_updates(trained, changes), opt_state
@@ -102,7 +104,7 @@ def gradient(
     """The whole batch's gradient, however it is cut into devices and micro-batches."""
     chex.assert_equal_shape(jax.tree.leaves(batch.targets))
     trained, frozen = _per_device((state.trained, state.frozen))
-    no_scores = _no_scores(batch, trained)
+    batch, no_scores = _in_step(batch, state), _no_scores(batch, trained)
     count = jax.lax.psum(objective.loss(batch.by_episode(no_scores), batch.targets)[1], AXIS)
     total_of = _share_of_total(arch, frozen | trained, batch, objective)
 
@@ -128,7 +130,8 @@ def gradient(
     (loss, (grads, d_prefix)), scores = jax.lax.fori_loop(
         0, batch.packed.num_trees, accumulate, (zeros, no_scores)
     )
-    loss, grads = jax.lax.psum((loss, optax.tree.add(grads, *through_prefix(d_prefix))), AXIS)
+    loss = jax.lax.psum(loss, AXIS)
+    grads = sum_over_devices(optax.tree.add(grads, *through_prefix(d_prefix)))
 
     packed = jnp.zeros_like(scores.logp, bool).at[batch.packed.trees.rows].set(True)
     scores = batch.by_episode(scores)
@@ -140,7 +143,7 @@ def gradient(
 
 def score(arch: Architecture, variables: Variables, batch: UpdateBatch) -> Scores:
     """The scores of the batch's trained tokens, with no gradient, and 0 elsewhere."""
-    prefix = encode_prefix(arch, variables, batch.prefix)
+    batch, prefix = _in_step(batch, variables), encode_prefix(arch, variables, batch.prefix)
 
     def add(index: jax.Array, scores: Scores) -> Scores:
         part = tree_scores(arch, variables, prefix, batch.packed, index, batch.temperature)
@@ -177,6 +180,14 @@ def _share_of_total(
         return jnp.asarray(total / batch.packed.num_trees + optax.tree.sum(changes))
 
     return of_rows
+
+
+def _in_step(batch: UpdateBatch, weights: Any) -> UpdateBatch:
+    """Devices gather shards together, so one with fewer micro-batches goes on with blank ones."""
+    if not has_shards(weights):
+        return batch
+    most = jax.lax.pmax(batch.packed.num_trees, AXIS)
+    return batch._replace(packed=batch.packed._replace(num_trees=most))
 
 
 def _per_device(tree: Any) -> Any:

@@ -16,7 +16,8 @@ END_OF_MESSAGE = "<|eom_id|>"  # ends a turn of Llama 3 that waits for a tool
 BLANKS = " \t\n\r"  # JSON's white space, which is less than Python's
 
 _CALL, _END_CALL, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
-_TAGS = END_THINK, ANSWER, _CALL, _PYTHON_TAG
+_TOOL_CALLS = "[TOOL_CALLS]"  # Mistral's, before a list whose calls may each have an id
+_TAGS = END_THINK, ANSWER, _CALL, _PYTHON_TAG, _TOOL_CALLS
 _START = re.compile("|".join([*map(re.escape, _TAGS), r'^[ \t]*(?=(?:\[\s*)?\{\s*")']), re.M)
 _END = re.compile(r"<\|eo[mt]_id\|>\s*\Z")
 _MENTION = re.compile(
@@ -54,7 +55,7 @@ class _Span(NamedTuple):
 def parse_turn(
     text: str, tools: Collection[str] | None = None, *, may_be_opened: bool = True
 ) -> ParsedTurn:
-    """Reads `<tool_call>` blocks, Llama 3's calls, or else lines of JSON. It never raises.
+    """Reads `<tool_call>` blocks, Llama 3's or Mistral's calls, or else JSON. It never raises.
 
     Given the names of `tools`, only a well-formed call of one of them counts. What is not a call
     stays in the content, and nothing inside the reasoning is a call. `may_be_opened` says that
@@ -140,7 +141,8 @@ def _read(tag: str, text: str, at: int) -> tuple[int, tuple[ParsedCall, ...]]:
         value, at = strict_json.value_at(text, at)
         values.append(value)
         at = _after(_SEPARATOR, text, at)
-    return at, _calls(values) if text[at : at + 1] in ("", "\n") else ()
+    known = (*_CALL_KEYS, "id") if tag == _TOOL_CALLS else _CALL_KEYS
+    return at, _calls(values, known) if text[at : at + 1] in ("", "\n") else ()
 
 
 def _json_then(closing: str, text: str, at: int) -> tuple[Any, int]:
@@ -150,15 +152,13 @@ def _json_then(closing: str, text: str, at: int) -> tuple[Any, int]:
     return value, at + len(closing)
 
 
-def _calls(values: list[Any]) -> tuple[ParsedCall, ...]:
+def _calls(values: list[Any], known: Collection[str] = _CALL_KEYS) -> tuple[ParsedCall, ...]:
     """All of them, or none if any is not a call."""
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) and isinstance(item.get("name"), str) for item in items):
         return ()
     return tuple(
-        ParsedCall(
-            item["name"], _arguments(item), {k: item[k] for k in item if k not in _CALL_KEYS}
-        )
+        ParsedCall(item["name"], _arguments(item), {k: item[k] for k in item if k not in known})
         for item in items
     )
 

@@ -21,13 +21,14 @@ if TYPE_CHECKING:
     from turnax.experiments.runs.serve import serve as serve
     from turnax.experiments.serving.harness.client import Rollout as Rollout
     from turnax.experiments.studies.comparison.compare import compare as compare
+    from turnax.experiments.studies.memory import plan_memory as plan_memory
     from turnax.experiments.studies.selftest.running import selftest as selftest
     from turnax.experiments.studies.sweeps.running import sweep as sweep
     from turnax.experiments.tasks.checks.report import check_env as check_env
     from turnax.experiments.tasks.sources import open_environment as open_environment
     from turnax.experiments.training.collect import collect as collect
-    from turnax.experiments.training.loop import train as train
     from turnax.experiments.training.rl.trainer import open_trainer as open_trainer
+    from turnax.experiments.training.run import train as train
 
 _HOMES = {
     "Config": "config.schema",
@@ -41,6 +42,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "export": "runs.export",
     "load_config": "config.loading",
+    "plan_memory": "studies.memory",
     "load_policy": "runs.policies",
     "open_environment": "tasks.sources",
     "open_trainer": "training.rl.trainer",
@@ -49,7 +51,7 @@ _HOMES = {
     "serve": "runs.serve",
     "shadow": "evaluation.shadow",
     "sweep": "studies.sweeps.running",
-    "train": "training.loop",
+    "train": "training.run",
     "write_report": "runs.report.page",
 }
 __all__ = list(_HOMES)

@@ -14,6 +14,7 @@ import numpy as np
 
 from turnax.algos import update
 from turnax.algos.objectives import Likelihood
+from turnax.algos.policy.sharding import AXIS
 from turnax.experiments import load_config
 from turnax.experiments.core.compilation_cache import use_compilation_cache
 from turnax.experiments.core.devices import choose_devices
@@ -32,7 +33,7 @@ def seconds_per_seed(function: Callable[..., Any], args: Any, seeds: int) -> tup
     def timed(run: Callable[..., Any], *shape: int) -> float:
         copies = jax.tree.map(lambda x: np.broadcast_to(x, (*shape, *np.shape(x))), args)
         given = jax.device_put(copies)
-        mapped, times = jax.pmap(run, update.AXIS), []
+        mapped, times = jax.pmap(run, AXIS), []
         for _ in range(6):  # the first compiles
             started = time.perf_counter()
             jax.block_until_ready(mapped(*given))

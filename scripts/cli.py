@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.errors import Terminated, UserError
 from turnax.experiments.core.files import naming_disk_errors
 from turnax.scripts import commands, reproductions
 
@@ -49,6 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"turnax: error: {error}", file=sys.stderr)
         return 2
+    except Terminated as stop:
+        print(f"turnax: {stop}", file=sys.stderr)
+        return 143
     except KeyboardInterrupt:
         print("turnax: interrupted", file=sys.stderr)
         return 130
@@ -87,7 +90,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser = command("train", commands.run_train, "Train. The same command again resumes.")
     parser.add_argument("config", metavar="PRESET|FILE.yaml")
     parser.add_argument("overrides", **overrides)
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME")
+    parser.add_argument("--out", metavar="DIR|URL", help="default: runs/NAME")
     parser.add_argument("--accept-changes", **accept)
     group = parser.add_argument_group("several hosts, each given the same command")
     group.add_argument("--distributed", action="store_true", help="on Slurm or a TPU pod")
@@ -123,7 +126,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser = command("sweep", commands.run_sweep, "Train a grid. It exits 1 if a point fails.")
     parser.add_argument("file", metavar="FILE.yaml")
     parser.add_argument("overrides", **overrides)
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME")
+    parser.add_argument("--out", metavar="DIR|URL", help="default: runs/NAME")
     parser.add_argument(
         "--shard", type=_shard, default=(0, 1), metavar="I/N", help="every Nth point"
     )
@@ -142,7 +145,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
 
     parser = command("reproduce", commands.run_reproduce, "Test a published claim at small scale.")
     parser.add_argument("name", choices=reproductions.NAMES)
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME")
+    parser.add_argument("--out", metavar="DIR|URL", help="default: runs/NAME")
     parser.add_argument("--seeds", type=int, metavar="N", help="at least 5, the default")
     parser.add_argument("--toy", action="store_true", help="only show that it runs")
     parser.add_argument("--workers", **workers)
@@ -196,6 +199,14 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--out", required=True, metavar="FILE")
     parser.add_argument("--pairs", action="store_true", help="write its preference stage's pairs")
+
+    parser = command("memory", commands.run_memory, "Say what a run needs on each device.")
+    parser.add_argument("config", metavar="PRESET|FILE.yaml")
+    parser.add_argument("overrides", **overrides)
+    parser.add_argument(
+        "--device-gb", type=float, metavar="GB", help="plan for accelerators with this much memory"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
     parser = command("bench", commands.run_bench, "Time a training step on a synthetic workload.")
     parser.add_argument("workload", metavar="sop-135m|chat-135m|tiny-1024")

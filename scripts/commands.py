@@ -10,26 +10,34 @@ from pathlib import Path
 from typing import Any
 
 from turnax import experiments
-from turnax.experiments.core.files import finite, local_path
+from turnax.experiments.core.files import finite
 
 
 def run_train(args: argparse.Namespace) -> None:
-    from turnax.experiments.core import hosts
-    from turnax.experiments.runs.alarms import AlarmMonitor
-    from turnax.experiments.runs.folder import RunFolder
-    from turnax.experiments.runs.formatting import skipped_note
+    from turnax.experiments.core import buckets, hosts
 
-    out = local_path(args.out or Path("runs", Path(args.config).stem))
+    out = args.out or Path("runs", Path(args.config).stem)
     config = experiments.load_config(args.config, args.overrides)
     cluster = args.coordinator, args.hosts, args.host_index
     if args.distributed or any(value is not None for value in cluster):
         hosts.join(*cluster)
     else:  # only the first host would write to it, and hosts must compile alike
         keep_compilations()
-    with hosts.exiting_on_failure():
-        rows = experiments.train(config, out, accept_changes=args.accept_changes)
-    if not hosts.is_primary():
-        return
+    with hosts.exiting_on_failure(), contextlib.ExitStack() as stack:
+        with hosts.failing_together():
+            folder = stack.enter_context(buckets.local(out))
+        rows = experiments.train(config, folder, accept_changes=args.accept_changes)
+        if hosts.is_primary():
+            _print_result(folder, rows)
+            curve = "with its curve in learning_curve.png"
+            print(f"The run is in {out}, {curve}. See `turnax report {out}`.")
+
+
+def _print_result(out: Path, rows: list[dict[str, Any]]) -> None:
+    from turnax.experiments.runs.alarms import AlarmMonitor
+    from turnax.experiments.runs.folder import RunFolder
+    from turnax.experiments.runs.formatting import skipped_note
+
     with contextlib.suppress(OSError):
         print((out / "episode.txt").read_text(encoding="utf-8"))
     evaluated = [row for row in rows if "eval/success" in row]
@@ -47,7 +55,6 @@ def run_train(args: argparse.Namespace) -> None:
             print(alarm)
     if note := skipped_note(rows):
         print(note)
-    print(f"The run is in {out}, with its curve in learning_curve.png. See `turnax report {out}`.")
 
 
 def run_eval(args: argparse.Namespace) -> int:
@@ -158,6 +165,15 @@ def run_collect(args: argparse.Namespace) -> None:
     config = experiments.load_config(args.config, args.overrides)
     rows = experiments.collect(config, args.out, pairs=args.pairs)
     print(f"Wrote {rows:,} rows to {args.out}.")
+
+
+def run_memory(args: argparse.Namespace) -> None:
+    from turnax.experiments.studies.memory import memory_lines
+
+    config = experiments.load_config(args.config, args.overrides)
+    with contextlib.redirect_stdout(sys.stderr):
+        plan = experiments.plan_memory(config, device_gb=args.device_gb)
+    print(_as_json(plan) if args.json else "\n".join(memory_lines(plan)))
 
 
 def run_bench(args: argparse.Namespace) -> None:

@@ -52,12 +52,13 @@ class View(NamedTuple):
 
     slots: jax.Array  # [blocks, K]
     visible: jax.Array  # [blocks, tokens, K]
+    prefix_start: jax.Array | None = None  # [blocks, tokens] where a sliding window begins in it
 
 
 def attend(
     queries: jax.Array, pool: KV, view: View, prefix: KV | None, compute: ComputeConfig
 ) -> jax.Array:
-    """`[blocks, tokens, heads, d]` queries attend to their view of the pool and to all `prefix`."""
+    """`[blocks, tokens, heads, d]` queries attend to their view of the pool and of `prefix`."""
     blocks, tokens, _, d = queries.shape
     kv_heads = len(pool.keys)
     q = (queries * d**-0.5).reshape(blocks, tokens, kv_heads, -1, d).transpose(2, 0, 3, 1, 4)
@@ -103,8 +104,7 @@ def _forward(
         ones = jnp.ones_like(q[..., :1])
         softmax = _Softmax(jnp.zeros_like(q), ones, ones * _HIDDEN)
         if prefix is not None:
-            scores = matmul("hbqd,hkd->hbqk", q, prefix.keys, compute.dtype)
-            softmax = add(softmax, scores, prefix.values)
+            softmax = add(softmax, _prefix_scores(compute, q, prefix, view), prefix.values)
         out, total, peak = _over_chunks(view, add_chunk, softmax)
         return None, (out / total, peak + jnp.log(total))
 
@@ -137,7 +137,7 @@ def _backward(compute: ComputeConfig, saved: _Saved, d_out: jax.Array) -> tuple[
 
         d_q = jnp.zeros_like(q)
         if prefix is not None:
-            weights, d_scores, d_q = back(dot("hbqd,hkd->hbqk", q, prefix.keys), prefix)
+            weights, d_scores, d_q = back(_prefix_scores(compute, q, prefix, view), prefix)
             # As [h, d, k], so that the queries are transposed and not the far larger scores.
             new = KV(dot("hbqd,hbqk->hdk", q, d_scores), dot("hbqd,hbqk->hdk", d_out, weights))
             d_prefix = jax.tree.map(jnp.add, d_prefix, new)
@@ -157,6 +157,14 @@ _attend.defvjp(_forward, _backward)
 def _axes(x: jax.Array) -> str:
     """Of a prefix's keys or values, or of a chunk's."""
     return "hkd" if x.ndim == 3 else "hbkd"
+
+
+def _prefix_scores(compute: ComputeConfig, q: jax.Array, prefix: KV, view: View) -> jax.Array:
+    scores = matmul("hbqd,hkd->hbqk", q, prefix.keys, compute.dtype)
+    if view.prefix_start is None:
+        return scores
+    start = jnp.tile(view.prefix_start, (1, q.shape[2] // view.prefix_start.shape[1]))
+    return jnp.where(jnp.arange(scores.shape[-1]) >= start[..., None], scores, _HIDDEN)
 
 
 def _load_chunk(
@@ -183,18 +191,18 @@ def _over_pieces(
     Their scores then stay in cache. Blocks of like length go together, so short ones stop early.
     """
     h, blocks, q, d = jax.tree.leaves(queries)[0].shape
-    most = max(
-        min(8 * compute.tile // q, 48 * compute.tile // (h * d)), 1
-    )  # by scores, and by keys
+    by_scores, by_keys = 8 * compute.tile // q, 48 * compute.tile // (h * d)
+    most = max(min(by_scores, by_keys), 1)
 
     def run(carry: Any, view: View, queries: Any) -> Any:
-        return step(carry, View(*(_in_chunks(x, x.ndim - 1, compute.tile) for x in view)), queries)
+        slots, visible = (_in_chunks(x, x.ndim - 1, compute.tile) for x in view[:2])
+        return step(carry, view._replace(slots=slots, visible=visible), queries)
 
     if blocks <= most:
         return run(carry, view, queries)
     order = jnp.argsort(_reach(view.visible.any(1)))
     pieces = (
-        View(*(_in_chunks(x[order], 0, most) for x in view)),
+        jax.tree.map(lambda x: _in_chunks(x[order], 0, most), view),
         jax.tree.map(lambda x: _in_chunks(x[:, order], 1, most), queries),
     )
     carry, results = jax.lax.scan(lambda carry, piece: run(carry, *piece), carry, pieces)

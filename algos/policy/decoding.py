@@ -15,16 +15,17 @@ import jax.numpy as jnp
 
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import KV, View, empty_pool
-from turnax.algos.policy.lora import merge_adapters
-from turnax.algos.policy.matmul import matmul
+from turnax.algos.policy.matmul import narrowed
 from turnax.algos.policy.sampling import sample
+from turnax.algos.policy.sharding import Shard, is_shard, project
 from turnax.algos.policy.transformer import (
     Context,
     Layer,
-    RMSNorm,
     Variables,
+    embed,
     encode_prefix,
-    rotation_at,
+    final_norm,
+    layer_contexts,
     unembedding,
 )
 
@@ -41,10 +42,10 @@ class LayerWeights(NamedTuple):
 class Weights(NamedTuple):
     """A policy that has prefilled the shared prefix, ready to decode."""
 
-    embedding: jax.Array
+    embedding: jax.Array | Shard
     layers: list[LayerWeights]
     norm: Variables
-    unembedding: jax.Array
+    unembedding: jax.Array | Shard
 
 
 class Blocks(NamedTuple):
@@ -56,25 +57,52 @@ class Blocks(NamedTuple):
     size: jax.Array  # [blocks]
 
 
+def unstack(arch: Architecture, stack: Any) -> list[Any]:
+    """One weight's array for each layer. A matrix is rounded now, and not in every pass."""
+
+    def of_layer(i: int) -> Any:
+        if is_shard(stack):
+            return stack.replace(data=narrowed(stack.data[..., i, :, :], arch.compute.dtype))
+        return narrowed(stack[i], arch.compute.dtype) if stack.ndim > 2 else stack[i]
+
+    return list(map(of_layer, range(arch.layers)))
+
+
 def unstack_layers(
-    arch: Architecture, variables: Variables, prefix: jax.Array
-) -> list[LayerWeights]:
-    if arch.compute.dtype == "float32":  # bfloat16 would round small adapters away
-        variables = merge_adapters(arch, variables)
-    # As for every other token of a rollout. A fused kernel could not run outside `shard_map`.
-    unfused = _computed_with(arch, fused_attention=None)
-    stacked = LayerWeights(
-        {name: tree["layers"] for name, tree in variables.items()},
-        encode_prefix(unfused, variables, prefix),
-    )
-    stacked = jax.tree.map(lambda x: x.astype(arch.compute.dtype) if x.ndim > 2 else x, stacked)
-    return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(arch.layers)]
+    arch: Architecture, variables: Variables, take_apart: Any = unstack
+) -> Variables:
+    """With a list for each weight of the layers. One that is a list already stays as it is."""
+
+    def listed(x: Any) -> Any:
+        return x if isinstance(x, list) else take_apart(arch, x)
+
+    def is_weight(x: Any) -> bool:
+        return not isinstance(x, dict)
+
+    return {
+        name: tree | {"layers": jax.tree.map(listed, tree["layers"], is_leaf=is_weight)}
+        for name, tree in variables.items()
+    }
 
 
-def with_layers(arch: Architecture, variables: Variables, layers: list[LayerWeights]) -> Weights:
-    """Apart from `unstack_layers`, so that a caller can jit that and not copy the embeddings."""
-    params, table = variables["params"], unembedding(arch, variables).astype(arch.compute.dtype)
-    return Weights(params["embed_tokens"]["weight"], layers, {"params": params["norm"]}, table)
+def prefill_prefix(arch: Architecture, variables: Variables, tokens: jax.Array) -> list[KV | None]:
+    """By layer. It takes the attention of a rollout's other tokens, and no fused kernel."""
+    prefix = encode_prefix(_computed_with(arch, fused_attention=None), variables, tokens)
+    return [
+        jax.tree.map(lambda x, i=i: x[i].astype(arch.compute.dtype), prefix)
+        for i in range(arch.layers)
+    ]
+
+
+def sampler_weights(arch: Architecture, unstacked: Variables, prefix: list[KV | None]) -> Weights:
+    def of_layer(i: int) -> LayerWeights:
+        lists = {name: tree["layers"] for name, tree in unstacked.items()}
+        own = jax.tree.map(lambda x: x[i], lists, is_leaf=lambda x: isinstance(x, list))
+        return LayerWeights(own, prefix[i])
+
+    params, layers = unstacked["params"], list(map(of_layer, range(arch.layers)))
+    table = jax.tree.map(lambda x: narrowed(x, arch.compute.dtype), unembedding(arch, unstacked))
+    return Weights(params["embed_tokens"]["weight"], layers, params["norm"], table)
 
 
 def empty_cache(arch: Architecture, slots: int) -> Cache:
@@ -85,24 +113,26 @@ def empty_cache(arch: Architecture, slots: int) -> Cache:
 class ForwardFns(NamedTuple):
     """The pieces of a pass, which a caller may compile one by one."""
 
-    embed: Callable[..., tuple[jax.Array, Context, Context]]
+    embed: Callable[..., tuple[jax.Array, list[Context], Context]]
     layer: Callable[..., tuple[jax.Array, KV]]
     norm: Callable[..., jax.Array]
+    type_indices: list[int]
 
 
 def forward_fns(arch: Architecture) -> ForwardFns:
     # With so few queries the cost is in reading keys, so finer chunks that stop sooner pay.
     arch = _computed_with(arch, tile=arch.compute.tile // 2)
-    fns: list[Callable[..., Any]] = [_embed, _layer, _norm]
-    return ForwardFns(*(functools.partial(part, arch) for part in fns))
+    fns: list[Callable[..., Any]] = [_embed, _layer, final_norm]
+    first, each, last = (functools.partial(part, arch) for part in fns)
+    return ForwardFns(first, each, last, arch.type_indices)
 
 
 def extend(
     fns: ForwardFns, weights: Weights, cache: Cache, blocks: Blocks
 ) -> tuple[jax.Array, Cache]:
     """The hidden state after each block's last token, and the cache with the blocks in it."""
-    x, context, last_context = fns.embed(weights.embedding, weights.layers[0].prefix, blocks)
-    cache, contexts = list(cache), [context] * (len(cache) - 1) + [last_context]
+    x, by_type, last_context = fns.embed((weights.embedding, weights.layers[0].prefix), blocks)
+    cache, contexts = list(cache), [*(by_type[i] for i in fns.type_indices[:-1]), last_context]
     for i, layer in enumerate(weights.layers):
         x, cache[i] = fns.layer(layer, cache[i], x, contexts[i])
     return fns.norm(weights.norm, x), cache
@@ -110,14 +140,14 @@ def extend(
 
 def next_token(
     arch: Architecture,
-    unembedding: jax.Array,
+    unembedding: jax.Array | Shard,
     temperature: jax.Array,
     hidden: jax.Array,
     noise: jax.Array,
     rows: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The step after `extend`: draws tokens from its hidden states, as `sample` describes."""
-    logits = matmul("nd,vd->nv", hidden, unembedding, arch.compute.dtype)
+    logits = project(hidden, unembedding, arch.compute.dtype)
     return sample(logits, noise, temperature, rows)
 
 
@@ -126,21 +156,25 @@ def _computed_with(arch: Architecture, **changes: Any) -> Architecture:
 
 
 def _embed(
-    arch: Architecture, embedding: jax.Array, prefix: KV | None, blocks: Blocks
-) -> tuple[jax.Array, Context, Context]:
-    """Also gives the layers' context, and the last layer's, which wants one token of a block."""
-    slots, start, tokens, size = blocks
-    offsets = jnp.arange(tokens.shape[1])
+    arch: Architecture, weights: tuple[jax.Array | Shard, KV | None], blocks: Blocks
+) -> tuple[jax.Array, list[Context], Context]:
+    """Also each type of layer's context, and the last layer's, which wants one token of a block."""
+    (table, prefix), (slots, start, tokens, size) = weights, blocks
+    offsets, keys = jnp.arange(tokens.shape[1]), jnp.arange(slots.shape[1])
     positions, real = start[:, None] + offsets, offsets < size[:, None]
-    visible = real[..., None] & (jnp.arange(slots.shape[1]) <= positions[..., None])
+    view = View(slots, real[..., None] & (keys <= positions[..., None]))
     own = jnp.take_along_axis(slots, positions, 1, mode="clip")
-    write = jnp.where(real, own, _NOWHERE).ravel()
-    rotation = rotation_at(arch, positions + (0 if prefix is None else prefix.keys.shape[1]))
-    context = last = Context(View(slots, visible), rotation, write)
+    write, length = jnp.where(real, own, _NOWHERE).ravel(), prefix.keys.shape[1] if prefix else 0
+    contexts = [
+        context._replace(write=write)
+        for context in layer_contexts(arch, view, positions, keys[None], length)
+    ]
+    last = contexts[arch.type_indices[-1]]
     if len(offsets) > 1:
-        wanted = jnp.arange(len(size)) * len(offsets) + jnp.maximum(size - 1, 0)
-        last = Context(View(slots, visible.any(1, keepdims=True)), rotation, write, wanted)
-    return embedding[tokens.ravel()], context, last
+        block, token = jnp.arange(len(size)), jnp.maximum(size - 1, 0)
+        seen = jax.tree.map(lambda x: x[block, token][:, None], last.view[1:])
+        last = last._replace(view=View(slots, *seen), wanted=block * len(offsets) + token)
+    return embed(arch, table, tokens.ravel()), contexts, last
 
 
 def _layer(
@@ -148,7 +182,3 @@ def _layer(
 ) -> tuple[jax.Array, KV]:
     result: Any = Layer(arch).apply(weights.variables, x, weights.prefix, cache, context)
     return result[0], result[1]
-
-
-def _norm(arch: Architecture, variables: Variables, x: jax.Array) -> jax.Array:
-    return jnp.asarray(RMSNorm(arch.norm_eps).apply(variables, x))

@@ -26,7 +26,8 @@ def attend_fused(
     mask = jnp.zeros((size, size), bool).at[places].max(view.visible)
     if prefix is not None:
         pool = KV(*map(jnp.hstack, zip(pool, prefix, strict=True)))
-        mask = jnp.pad(mask, [(0, 0), (0, prefix.keys.shape[1])], constant_values=True)
+        start = jnp.zeros(size, int) if view.prefix_start is None else view.prefix_start.ravel()
+        mask = jnp.hstack([mask, jnp.arange(prefix.keys.shape[1]) >= start[:, None]])
 
     q = (queries * d**-0.5).reshape(size, heads, d).swapaxes(0, 1)
     q, k, v = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % _TILE), (0, 0)]) for x in (q, *pool))

@@ -62,13 +62,14 @@ def _forward(
 
     start = jnp.zeros_like(hidden[:, :3])
     logp, entropy, log_total = jax.lax.fori_loop(0, chunks, score, start).T
-    return (logp, entropy), (hidden, table, tokens, chunks, log_total, entropy)
+    return (logp, entropy), (hidden, unembedding, tokens, chunks, log_total, entropy)
 
 
 def _backward(
     compute: ComputeConfig, trains_entropy: bool, saved: _Saved, cotangents: _Scores
 ) -> tuple[jax.Array, jax.Array, None, None]:
-    hidden, table, tokens, chunks, log_total, entropy = saved
+    hidden, unembedding, tokens, chunks, log_total, entropy = saved
+    table = unembedding.astype(compute.dtype)
 
     def add(chunk: jax.Array, carry: _Scores) -> _Scores:
         d_hidden, d_unembedding = carry
@@ -90,7 +91,7 @@ def _backward(
 
     start = jnp.zeros_like(hidden), jnp.zeros_like(table, jnp.float32)
     d_hidden, d_unembedding = jax.lax.fori_loop(0, chunks, add, start)
-    return d_hidden, d_unembedding, None, None
+    return d_hidden, d_unembedding.astype(unembedding.dtype), None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

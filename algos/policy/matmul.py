@@ -7,12 +7,45 @@ import jax
 import jax.numpy as jnp
 
 _ROUNDED: dict[str, Any] = {"precision": "default", "preferred_element_type": jnp.float32}
+_PIECE_BYTES, _FEW_TOKENS = 2**23, 128
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 3))
 def matmul(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
     """`einsum(spec, a, b)`, with both operands rounded to `dtype`."""
     return _einsum(spec, a, b, dtype)
+
+
+def narrowed(x: jax.Array, dtype: str) -> jax.Array:
+    """An operand in `dtype` if that is smaller. Otherwise it is the same array, and no copy."""
+    return x.astype(dtype) if jnp.dtype(dtype).itemsize < x.dtype.itemsize else x
+
+
+def linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
+    """`x @ weight.T`, for a weight that may be kept in another dtype, as a frozen one is."""
+    whole = functools.partial(matmul, "ni,oi->no", dtype=dtype)
+    pieces = -(-4 * weight.size // _PIECE_BYTES)
+    if weight.dtype in (dtype, jnp.float32) or pieces < 3 or len(x) > _FEW_TOKENS:
+        return whole(x, weight)
+
+    def in_pieces(x: jax.Array, weight: jax.Array) -> jax.Array:
+        """Converting it all would take fresh memory in every pass, at ten times the matmul's cost.
+
+        XLA would do just that for a slice at a traced index, so each piece has its own branch.
+        """
+        size = -(-len(weight) // pieces)
+
+        def piece(start: int) -> jax.Array:
+            rows = weight[start : start + size].astype(dtype)
+            return jnp.pad(rows, [(0, size - len(rows)), (0, 0)])
+
+        branches = [functools.partial(piece, start) for start in range(0, len(weight), size)]
+        out = jax.lax.map(
+            lambda i: whole(x, jax.lax.switch(i, branches)), jnp.arange(len(branches))
+        )
+        return jnp.asarray(out.swapaxes(0, 1).reshape(len(x), -1)[:, : len(weight)])
+
+    return jnp.asarray(jax.lax.platform_dependent(x, weight, cpu=in_pieces, default=whole))
 
 
 def _einsum(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
@@ -53,7 +86,7 @@ def _backward(spec: str, dtype: str, operands: _Operands, d_out: jax.Array) -> _
     (a, b), (a_axes, b_axes, out_axes) = operands, spec.replace("->", ",").split(",")
     return (
         _einsum(f"{out_axes},{b_axes}->{a_axes}", d_out, b, dtype),
-        _einsum(f"{out_axes},{a_axes}->{b_axes}", d_out, a, dtype),
+        _einsum(f"{out_axes},{a_axes}->{b_axes}", d_out, a, dtype).astype(b.dtype),
     )
 
 

@@ -1,25 +1,29 @@
 """One Llama-family transformer: the tiny policy and every pretrained one.
 
-Weights keep transformers' names and its `[out, in]` layout, stacked over layers so that one
-compiled layer serves them all. They are the `params` collection; LoRA's are `lora`.
+Weights keep transformers' names and its `[out, in]` layout. They are the `params` collection, and
+LoRA's are `lora`. One compiled layer serves all layers, so a weight that trains is stacked over
+them. One that is frozen may be a list instead, whose arrays the sampler uses without a copy.
 """
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.ad_checkpoint import checkpoint_name
 
-from turnax.algos.policy.architecture import Architecture, ComputeConfig
+from turnax.algos.policy.architecture import Architecture, LayerType
 from turnax.algos.policy.attention import KV, SAVED, View, attend, written
 from turnax.algos.policy.fused_attention import attend_fused
-from turnax.algos.policy.matmul import matmul
+from turnax.algos.policy.sharding import Shard, gather, look_up, project
 
 Variables = dict[str, Any]
 
-_fan_in = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axis=-1, out_axis=-2)
+fan_in = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axis=-1, out_axis=-2)
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": nn.silu, "gelu": nn.gelu}
+_NO_WINDOW = 2**30
 
 
 class Inputs(NamedTuple):
@@ -46,39 +50,32 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        def project(x: jax.Array, weight: jax.Array) -> jax.Array:
-            return matmul("ni,oi->no", x, weight, self.arch.compute.dtype)
+        def matrix(collection: str, name: str, rows: int) -> Any:
+            def init() -> jax.Array:
+                return jnp.asarray(fan_in(self.make_rng("params"), (rows, x.shape[-1])))
 
-        y = project(x, self.param("weight", _fan_in, (self.features, x.shape[-1])))
-        rank = self.arch.lora_rank
+            return self.variable(collection, name, init).value
+
+        rank, dtype = self.arch.lora_rank, self.arch.compute.dtype
+        y = project(x, matrix("params", "weight", self.features), dtype)
         if self.has_variable("lora", "up") or (rank and self.is_initializing()):
-            shape = rank, x.shape[-1]
-            down = self.variable("lora", "down", lambda: _fan_in(self.make_rng("params"), shape))
-            up = self.variable("lora", "up", jnp.zeros, (self.features, rank))
-            low = checkpoint_name(self.arch.lora_scale * project(x, down.value), SAVED)
-            y += project(low, up.value)
+            low = self.arch.lora_scale * project(x, matrix("lora", "down", rank), dtype)
+            up = self.variable("lora", "up", jnp.zeros, (self.features, rank)).value
+            y += project(checkpoint_name(low, SAVED), up, dtype)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, self.features)
         return jnp.asarray(checkpoint_name(y, SAVED))
 
 
 class RMSNorm(nn.Module):
-    eps: float
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", nn.initializers.ones, x.shape[-1])
-        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * weight
-
-
-class Table(nn.Module):
-    """A vector for each token of the vocabulary."""
-
     arch: Architecture
 
     @nn.compact
-    def __call__(self) -> jax.Array:
-        return self.param("weight", _fan_in, (self.arch.vocab_size, self.arch.width))
+    def __call__(self, x: jax.Array) -> jax.Array:
+        offset, eps = self.arch.norm_offset, self.arch.norm_eps
+        weight = self.param("weight", nn.initializers.constant(1 - offset), x.shape[-1])
+        scale = weight.astype(jnp.float32) + offset if offset else weight
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * scale
 
 
 class Layer(nn.Module):
@@ -95,73 +92,91 @@ class Layer(nn.Module):
         """
         arch, (view, rotation, write, wanted) = self.arch, context
 
+        def norm(name: str, h: jax.Array) -> jax.Array:
+            return RMSNorm(arch, name=name)(h)
+
         def heads(name: str, h: jax.Array, count: int) -> jax.Array:
             y = Linear(arch, count * arch.head_dim, arch.qkv_bias, name=f"{name}_proj")(h)
             y = y.reshape(len(h), count, -1)
-            return (
-                RMSNorm(arch.norm_eps, name=f"{name}_norm")(y)
-                if arch.qk_norm and name != "v"
-                else y
-            )
+            return norm(f"{name}_norm", y) if arch.qk_norm and name != "v" else y
 
-        h = RMSNorm(arch.norm_eps, name="input_layernorm")(x)
+        h = norm("input_layernorm", x)
         k, v = _rotate(heads("k", h, arch.kv_heads), *rotation), heads("v", h, arch.kv_heads)
         pool = KV(k.swapaxes(0, 1), v.swapaxes(0, 1))
         if cache is not None and write is not None:
             pool = written(cache, write, pool)
         if wanted is not None:
             x, h, rotation = jax.tree.map(lambda y: y[wanted], (x, h, rotation))
-        q = _rotate(heads("q", h, arch.heads), *rotation)
+        q = _rotate(heads("q", h, arch.heads), *rotation) * arch.query_scale
         q = q.reshape(len(view.slots), -1, *q.shape[1:])
         fused = cache is None and arch.compute.fused_attention
         h = (attend_fused if fused else attend)(q, pool, view, prefix, arch.compute)
-        x += Linear(arch, arch.width, arch.output_bias, name="o_proj")(h.reshape(len(x), -1))
+        h = Linear(arch, arch.width, arch.output_bias, name="o_proj")(h.reshape(len(x), -1))
+        x += norm("post_attention_layernorm", h) if arch.post_norms else h
 
-        h = RMSNorm(arch.norm_eps, name="post_attention_layernorm")(x)
+        h = norm("pre_feedforward_layernorm" if arch.post_norms else "post_attention_layernorm", x)
         gate = Linear(arch, arch.mlp_width, arch.mlp_bias, name="gate_proj")(h)
-        h = nn.silu(gate) * Linear(arch, arch.mlp_width, arch.mlp_bias, name="up_proj")(h)
-        x += Linear(arch, arch.width, arch.mlp_bias, name="down_proj")(h)
-        return x, pool
-
-
-class Transformer(nn.Module):
-    arch: Architecture
-
-    @nn.compact
-    def __call__(self, inputs: Inputs, prefix: KV | None = None) -> tuple[jax.Array, KV]:
-        """The final hidden states, `[blocks, tokens, width]`, and each layer's keys and values."""
-        arch = self.arch
-        x = Table(arch, name="embed_tokens")()[inputs.tokens.ravel()]
-        if not arch.tied_embeddings and self.is_initializing():
-            Table(arch, name="lm_head")()
-        offset = 0 if prefix is None else prefix.keys.shape[2]
-        context = Context(inputs.view, rotation_at(arch, inputs.positions + offset))
-
-        # The backward pass keeps the matmuls and recomputes what is cheap.
-        keep = jax.checkpoint_policies.save_only_these_names(SAVED)
-        layers = nn.scan(
-            nn.remat(Layer, policy=keep, prevent_cse=False),
-            variable_axes={"params": 0, "lora": 0},
-            split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast),
-            length=arch.layers,
-            check_constancy_invariants=False,
-        )(arch, name="layers")
-        x, pools = layers(x, prefix, None, context)
-        return RMSNorm(arch.norm_eps, name="norm")(x).reshape(*inputs.tokens.shape, -1), pools
+        h = Linear(arch, arch.mlp_width, arch.mlp_bias, name="up_proj")(h)
+        h = _ACTIVATIONS[arch.activation](gate) * h
+        h = Linear(arch, arch.width, arch.mlp_bias, name="down_proj")(h)
+        return x + (norm("post_feedforward_layernorm", h) if arch.post_norms else h), pool
 
 
 def forward(
     arch: Architecture, variables: Variables, inputs: Inputs, prefix: KV | None = None
 ) -> tuple[jax.Array, KV]:
-    """The transformer as a pure function."""
-    result: Any = Transformer(arch).apply(variables, inputs, prefix)
-    return result[0], result[1]
+    """The final hidden states, `[blocks, tokens, width]`, and each layer's keys and values."""
+    tokens, positions, view = inputs
+    offset = 0 if prefix is None else prefix.keys.shape[2]
+    contexts = layer_contexts(arch, view, positions, positions.ravel()[view.slots], offset)
+    weights = flatten_dict({name: x["layers"] for name, x in variables.items() if "layers" in x})
+    listed = {path: weights.pop(path) for path in [*weights] if isinstance(weights[path], list)}
+
+    def layer(x: jax.Array, scanned: tuple[Any, ...]) -> Any:
+        index, kind, own, own_prefix = scanned
+        if listed:
+            options = [{path: x[i] for path, x in listed.items()} for i in range(arch.layers)]
+            own = own | jax.lax.switch(index, [lambda x=x: x for x in options])
+        context = jax.tree.map(lambda *x: jax.lax.select_n(kind, *x), *contexts)
+        whole = gather(unflatten_dict(own), arch.compute.dtype)
+        return Layer(arch).apply(whole, x, own_prefix, None, context)
+
+    # The backward pass computes each layer again. It keeps the matmuls, if there is room for them.
+    has_room = 4 * tokens.size * arch.layers * arch.matmul_width <= 0.8 * arch.spare_bytes
+    keep = jax.checkpoint_policies.save_only_these_names(*[SAVED] * has_room)
+    x, pools = jax.lax.scan(
+        jax.checkpoint(layer, policy=keep, prevent_cse=False),
+        embed(arch, variables["params"]["embed_tokens"]["weight"], tokens.ravel()),
+        (jnp.arange(arch.layers), jnp.array(arch.type_indices), weights, prefix),
+    )
+    return final_norm(arch, variables["params"]["norm"], x).reshape(*tokens.shape, -1), pools
 
 
-def init_variables(arch: Architecture, key: jax.Array) -> Variables:
-    arch = dataclasses.replace(arch, compute=ComputeConfig())
-    return dict(Transformer(arch).init(key, causal(jnp.zeros(1, jnp.int32))))
+def embed(arch: Architecture, table: jax.Array | Shard, tokens: jax.Array) -> jax.Array:
+    return look_up(table, tokens) * arch.embedding_scale
+
+
+def final_norm(arch: Architecture, params: Variables, x: jax.Array) -> jax.Array:
+    return jnp.asarray(RMSNorm(arch).apply({"params": params}, x))
+
+
+def layer_contexts(
+    arch: Architecture, view: View, positions: jax.Array, key_positions: jax.Array, offset: int
+) -> list[Context]:
+    """One for each distinct type of layer. Positions count from `offset`, the prefix's length."""
+
+    def context(kind: LayerType) -> Context:
+        at = (positions + offset).reshape(-1, 1, 1).astype(jnp.float32)
+        angles = at * kind.rope_frequencies(arch.head_dim)
+        if not any(other.window for other in arch.layer_types):
+            return Context(view, (jnp.cos(angles), jnp.sin(angles)))
+        first = positions + 1 - (kind.window or _NO_WINDOW)
+        visible = view.visible & (key_positions[:, None] >= first[..., None])
+        return Context(
+            View(view.slots, visible, first + offset), (jnp.cos(angles), jnp.sin(angles))
+        )
+
+    return list(map(context, arch.distinct_types))
 
 
 def causal(tokens: jax.Array) -> Inputs:
@@ -175,15 +190,10 @@ def encode_prefix(arch: Architecture, variables: Variables, tokens: jax.Array) -
     return forward(arch, variables, causal(tokens))[1] if len(tokens) else None
 
 
-def unembedding(arch: Architecture, variables: Variables) -> jax.Array:
+def unembedding(arch: Architecture, variables: Variables) -> Any:
     """The `[vocabulary, width]` matrix that turns hidden states into logits."""
     name = "embed_tokens" if arch.tied_embeddings else "lm_head"
-    return jnp.asarray(variables["params"][name]["weight"])
-
-
-def rotation_at(arch: Architecture, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    angles = positions.reshape(-1, 1, 1).astype(jnp.float32) * arch.rope_frequencies()
-    return jnp.cos(angles), jnp.sin(angles)
+    return variables["params"][name]["weight"]
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

@@ -191,6 +191,7 @@ class RLConfig(OptimizerConfig):
     temperature: Positive = 1.0
     minibatches: Size = 1
     epochs: Size = 1
+    lag: Annotated[Count, Field(le=1)] = 0
     kl_coef: NonNegative = 0.0
     kl_estimator: KLEstimator = "k2"
     kl_anchor: Literal["stage", "phase"] = "stage"
@@ -347,10 +348,11 @@ class Config:
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)] = 0
     steps: Count = 100
     devices: Annotated[Size, Field(le=65_536)] | None = None
+    shard: StrictBool = False
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     checkpoint_every: Size = 10
     keep_checkpoints: StrictBool = False
-    micro_batch_tokens: Size = 512
+    micro_batch_tokens: Size | None = None
     order: tuple[Literal["sft", "preference", "rl"], ...] = ("sft", "preference", "rl")
     sft: SFTConfig = Field(default_factory=SFTConfig)
     preference: PreferenceConfig = Field(default_factory=PreferenceConfig)

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from turnax.algos.update import AXIS
+from turnax.algos.policy.sharding import AXIS
 from turnax.experiments.core.errors import UserError
 
 Devices = tuple[Any, ...]
@@ -40,9 +40,16 @@ def mesh(devices: Devices) -> Mesh:
     return Mesh(np.array(devices), AXIS)
 
 
-def replicate(tree: Any, devices: Devices) -> Any:
-    """A copy on each device, placed as `pmap` places its results."""
-    return jax.device_put(tree, NamedSharding(mesh(devices), PartitionSpec()))
+def memory_limit(device: Any) -> int | None:
+    """The bytes that an accelerator may use. A CPU reports none."""
+    limit: int | None = (device.memory_stats() or {}).get("bytes_limit")
+    return limit
+
+
+def peak_gb(devices: Devices) -> float | None:
+    """The most that any of them has held, where the backend reports it."""
+    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices]
+    return float(max(peaks)) / 1e9 or None
 
 
 def cpu_flags() -> frozenset[str]:

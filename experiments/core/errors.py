@@ -34,6 +34,10 @@ def suggestion(given: object, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
 
+class Terminated(KeyboardInterrupt):
+    """A run has saved and stopped, because of SIGTERM. Like an interrupt, it is no failure."""
+
+
 def describe(error: BaseException, keys: Iterable[str] = ()) -> str:
     """An exception from someone else's code, on one line and without these keys."""
     said = f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)

@@ -22,7 +22,7 @@ def local_path(path: str | Path) -> Path:
     """A place to write to. `Path` would take a URL for a folder with a colon in its name."""
     if url := re.match(r"([A-Za-z][\w+.-]+):/", str(path)):
         raise UserError(
-            f"cannot write to {url[1]}:// URLs. Name a local path, or mount the bucket as one."
+            f"cannot use a {url[1]}:// URL here. Name a local path, or mount the bucket as one."
         )
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
 

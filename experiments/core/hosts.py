@@ -9,8 +9,10 @@ import io
 import json
 import logging
 import os
+import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -18,13 +20,14 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from turnax.experiments.core.addresses import is_loopback
-from turnax.experiments.core.errors import UserError, describe
+from turnax.experiments.core.errors import Terminated, UserError, describe
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _CHUNK = 2**18  # bytes in one exchange; one size, so that it compiles once
 _ARRAY = {"\0array": None}  # stands in JSON for the next array of a message
+_TURN = threading.RLock()  # to talk to the other hosts
 
 
 class _SharedError(UserError):
@@ -95,6 +98,22 @@ def barrier() -> None:
 
 
 @contextlib.contextmanager
+def in_background(work: Callable[[], T]) -> Iterator[Future[T]]:
+    """Runs it on a thread until the block ends. Its exchanges all come before the block's."""
+    has_turn = threading.Event()
+
+    def run() -> T:
+        with _TURN:
+            has_turn.set()
+            return work()
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(run)
+        has_turn.wait()
+        yield future
+
+
+@contextlib.contextmanager
 def failing_together() -> Iterator[None]:
     """Passes a `UserError` on to the other hosts, which would otherwise wait for this one."""
     try:
@@ -115,7 +134,7 @@ def exiting_on_failure() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if isinstance(error, UserError) or jax.process_count() == 1:
+        if isinstance(error, UserError | Terminated) or jax.process_count() == 1:
             raise
         traceback.print_exc()
         _log.error("this host or another has failed. Start them all again to resume.")
@@ -149,6 +168,7 @@ def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
     if jax.process_count() == 1:
         return [message]
     data = encode(message)
-    size = int(process_allgather(np.int32(-(-len(data) // _CHUNK))).max())
-    chunks = np.frombuffer(data.ljust(size * _CHUNK), np.uint8).reshape(size, _CHUNK)
-    return [decode(row.tobytes()) for row in np.hstack([*map(process_allgather, chunks)])]
+    with _TURN:
+        size = int(process_allgather(np.int32(-(-len(data) // _CHUNK))).max())
+        chunks = np.frombuffer(data.ljust(size * _CHUNK), np.uint8).reshape(size, _CHUNK)
+        return [decode(row.tobytes()) for row in np.hstack([*map(process_allgather, chunks)])]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.files import finite, open_text
 from turnax.experiments.core.redaction import HIDDEN, masked
 from turnax.experiments.data.conversations import check_new_file, write_records
@@ -24,6 +25,7 @@ from turnax.experiments.tasks.sources import evaluated_on
 _log = logging.getLogger(__name__)
 
 
+@taking_urls("run")
 def evaluate(
     run: str | Path,
     overrides: Iterable[str] = (),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.statistics import Ratio, share
 from turnax.experiments.data.conversations import Conversation, is_trained
@@ -21,6 +22,7 @@ from turnax.experiments.models.template import Message, calls_as_text
 FORMAT_VERSION = 1
 
 
+@taking_urls("run")
 def shadow(
     run: str | Path,
     file: str | Path,

@@ -22,7 +22,10 @@ from turnax.experiments.tasks.sources import TaskSource, open_environment
 
 BASE = "base"
 _CHECKPOINT = re.compile(r"(sft|preference|rl|judge)-\d+")
-_READ = "eval", "checklist", "gate", "endpoint", "env", "harness", "rollout", "devices", "precision"
+_READ = (
+    *("eval", "checklist", "gate", "endpoint", "env", "harness", "rollout"),
+    *("devices", "shard", "precision"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +81,8 @@ class EvalTarget:
                 f"MODEL@URL or a demonstrator. {suggestion(name, [BASE, BEST, *scripts])}"
             )
         policy = PolicyConfig(name=place, revision=revision or None)
-        local = LocalPolicy(
-            *policies.load_pretrained(policy), self.config
-        )  # only loading can check it
+        # Loaded now, since only loading can check it.
+        local = LocalPolicy(*policies.load_pretrained(policy), self.config)
         return PolicyRef(name, lambda: local)
 
     @property

@@ -8,7 +8,7 @@ from turnax.algos.policy.transformer import Variables
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.data.examples import common_start
 from turnax.experiments.inference.engine import Engine, GenerationRequest
-from turnax.experiments.inference.kv_cache import rows_that_fit
+from turnax.experiments.models.memory import rows_that_fit
 from turnax.experiments.models.model import Model
 
 

@@ -9,11 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnax.algos.policy.architecture import Architecture
-from turnax.experiments.core.devices import Devices
-
-_CPU_CACHE_BYTES = 1.6e9
-
 
 class Block(NamedTuple):
     """A run of one row's tokens that has its slots, and is yet to be computed."""
@@ -84,12 +79,3 @@ class KVCacheManager:
                 self.tokens[row, span], self.length[row] = part, span.stop
             last.append(index)
         return blocks, last
-
-
-def rows_that_fit(arch: Architecture, tokens: int, devices: Devices) -> int:
-    """How many contexts of that length to keep in the KV cache at once."""
-    itemsize = np.dtype(arch.compute.dtype).itemsize
-    token_bytes = 2 * arch.layers * arch.kv_heads * arch.head_dim * itemsize
-    memory = (devices[0].memory_stats() or {}).get("bytes_limit")
-    budget = memory / 4 * len(devices) if memory else _CPU_CACHE_BYTES
-    return min(max(int(budget / (token_bytes * tokens)), 8), 256 * len(devices))

@@ -1,6 +1,5 @@
 """The log-probs of given tokens: spreads rows over devices, packs them, and runs the model."""
 
-import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,11 +8,14 @@ import numpy as np
 from turnax.algos.objectives import Targets
 from turnax.algos.packing import Packing, pack, power_of_two
 from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.sharding import AXIS
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Trajectory
-from turnax.algos.update import AXIS, UpdateBatch, score
+from turnax.algos.update import UpdateBatch, score
 from turnax.experiments.core import hosts
 from turnax.experiments.core.devices import Devices, on_all_hosts
+from turnax.experiments.core.placement import for_each_placement
+from turnax.experiments.models.memory import tokens_that_fit
 
 
 class Rows(NamedTuple):
@@ -22,9 +24,7 @@ class Rows(NamedTuple):
     prefix: np.ndarray  # [P]
     tokens: np.ndarray  # [episodes, rows_per_episode × T]
     targets: Targets
-    needs_grad: (
-        np.ndarray
-    )  # [episodes] false where the gradient is known to be zero; it still counts
+    needs_grad: np.ndarray  # [episodes] false where the gradient is zero, though the episode counts
     rows_per_episode: int = 1  # which lie end to end
 
     def take(self, index: np.ndarray) -> "Rows":
@@ -44,8 +44,11 @@ def rows_of(episodes: Trajectory, **targets: Any) -> Rows:
 
 
 class Scorer:
-    def __init__(self, arch: Architecture, devices: Devices, micro_batch_tokens: int) -> None:
-        self.arch, self.devices, self._micro_batch_tokens = arch, devices, micro_batch_tokens
+    def __init__(
+        self, arch: Architecture, devices: Devices, micro_batch_tokens: int | None
+    ) -> None:
+        self.arch, self.devices = arch, devices
+        self.micro_batch_tokens = micro_batch_tokens or tokens_that_fit(arch)
         self.num_devices = len(on_all_hosts(devices))
         self._block = 32 if arch.is_small else 64  # tokens that attend as one block
 
@@ -61,7 +64,7 @@ class Scorer:
         batch = self.batch(
             rows._replace(targets=Targets(rows.targets.turn)), temperature, rows_per_example
         )
-        scores = _pmapped(self.arch, self.devices, field)(variables, batch)
+        scores = _pmapped(variables, self.arch, self.devices, field)(variables, batch)
         return np.concatenate(hosts.gather(np.asarray(scores))).reshape(rows.tokens.shape)
 
     def batch(self, rows: Rows, temperature: float, rows_per_example: int = 1) -> UpdateBatch:
@@ -69,7 +72,7 @@ class Scorer:
         shape = self.num_devices, -1, rows.tokens.shape[1] // rows.rows_per_episode
         tokens = rows.tokens.reshape(shape)
         trained = (np.asarray(rows.targets.mask) & rows.needs_grad[:, None]).reshape(shape)
-        nodes = max(self._micro_batch_tokens, rows_per_example * shape[-1])
+        nodes = max(self.micro_batch_tokens, rows_per_example * shape[-1])
         # Most rows of split episodes are empty. Rounding their count up keeps compilations few.
         filled = max(int(trained.any(-1).sum(-1).max()), len(rows.tokens) // self.num_devices)
         most = power_of_two(filled) if rows.rows_per_episode > 1 else None
@@ -84,9 +87,9 @@ class Scorer:
         return batch
 
 
-@functools.cache
-def _pmapped(arch: Architecture, devices: Devices, field: str) -> Any:
+@for_each_placement
+def _pmapped(axes: Any, arch: Architecture, devices: Devices, field: str) -> Any:
     def run(variables: Variables, batch: UpdateBatch) -> Any:
         return getattr(score(arch, variables, batch), field)
 
-    return jax.pmap(run, AXIS, in_axes=(None, 0), devices=on_all_hosts(devices))
+    return jax.pmap(run, AXIS, in_axes=(axes, 0), devices=on_all_hosts(devices))

@@ -14,8 +14,9 @@ from turnax.algos.policy.attention import KV
 from turnax.algos.policy.fused_attention import attend_fused
 from turnax.algos.policy.transformer import causal
 from turnax.experiments.config.schema import Config
-from turnax.experiments.core.devices import Devices, cpu_flags
+from turnax.experiments.core.devices import Devices, cpu_flags, memory_limit, on_all_hosts
 from turnax.experiments.core.errors import describe
+from turnax.experiments.models.memory import spare_bytes
 from turnax.experiments.models.model import Model
 
 _log = logging.getLogger(__name__)
@@ -86,7 +87,10 @@ def _try_kernel(arch: Architecture, compute: ComputeConfig, device: Any) -> str 
     return None if agrees else "its results differ from plain attention's"
 
 
-def on_devices(model: Model, config: Config, devices: Devices) -> Model:
+def on_devices(model: Model, config: Config, devices: Devices, trains: bool = False) -> Model:
     """The model with the arithmetic that the config asks for on these devices."""
     compute = choose_compute(model.arch, config.precision, devices[0])
+    if limit := memory_limit(devices[0]):
+        spare = spare_bytes(model.arch, config, len(on_all_hosts(devices)), limit, trains)
+        compute = dataclasses.replace(compute, spare_bytes=spare)
     return dataclasses.replace(model, arch=dataclasses.replace(model.arch, compute=compute))

@@ -10,7 +10,7 @@ from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.model import DESCRIPTION
 
 
-def model_folder(name: str, revision: str | None) -> Path:
+def model_folder(name: str, revision: str | None, with_weights: bool = True) -> Path:
     if Path(name).is_dir():
         if revision:
             raise UserError(f"{name} is a plain model folder, and has no revision {revision!r}")
@@ -26,7 +26,7 @@ def model_folder(name: str, revision: str | None) -> Path:
     # The config comes first, so that an unsupported model is refused before its weights download.
     config = _download(name, revision, ["config.json"]) / "config.json"
     read_architecture(read_json_object(config), name)
-    return _download(name, revision, [*DESCRIPTION, "model*.safetensors*"])
+    return _download(name, revision, [*DESCRIPTION, *["model*.safetensors*"] * with_weights])
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

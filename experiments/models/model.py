@@ -1,6 +1,7 @@
 """A model apart from its weights: the architecture, the tokenizer and the chat template."""
 
 import dataclasses
+import datetime
 import json
 import re
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from turnax.algos.policy.architecture import Architecture
 from turnax.experiments.core.errors import UserError, describe, suggestion
 from turnax.experiments.core.files import read_json_object
 from turnax.experiments.models.chat import Chat
-from turnax.experiments.models.hf_config import read_architecture
+from turnax.experiments.models.hf_config import read_architecture, text_config
 from turnax.experiments.models.template import Message, Tools
 from turnax.experiments.models.tiny import is_tiny, tiny_chat
 from turnax.experiments.models.weights import has_own_head
@@ -31,6 +32,8 @@ DESCRIPTION = (
 )
 _TAG = re.compile(r"<[^<>\s]+>")
 _TAGS = {f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")}
+_TODAY = datetime.date(2024, 7, 26)  # as in Llama 3.1's template
+_NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _GIVEN = {"messages", "tools", "add_generation_prompt"}  # to every template, by turnax
 
 
@@ -67,15 +70,16 @@ class Model:
 def read_model(folder: Path, template_kwargs: Mapping[str, Any] | None = None) -> Model:
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder} is not a model folder: it has no config.json")
-    config = read_json_object(folder / "config.json")
+    config = text_config(stored := read_json_object(folder / "config.json"))
     arch = read_architecture(config, str(folder))
     files = {
         name: (folder / name).read_bytes() for name in DESCRIPTION if (folder / name).is_file()
     }
     if arch.tied_embeddings and has_own_head(folder):  # transformers does not tie these either
         arch = dataclasses.replace(arch, tied_embeddings=False)
-        untied = config | {"tie_word_embeddings": False}
-        files["config.json"] = json.dumps(untied, indent=2).encode()
+        config = config | {"tie_word_embeddings": False}
+    if config != stored:
+        files["config.json"] = json.dumps(config, indent=2).encode()
     if is_tiny(files) and not template_kwargs:
         chat = tiny_chat(files)
     else:
@@ -133,12 +137,14 @@ def _with_defaults(template: Any, values: Mapping[str, Any]) -> str:
 
 def _chat(tokenizer: Any, folder: Path, config: dict[str, Any]) -> Chat:
     source, backend = str(tokenizer.chat_template), tokenizer.backend_tokenizer
-    # Llama 3.2 would print today's date, and no run would repeat.
-    date = {} if "set date_string = date_string" in source else {"date_string": "26 Jul 2024"}
+    # With the real date, no run would repeat.
+    dated = _NOW.sub(lambda match: repr(_TODAY.strftime(match[2])), source)
+    fixed = {"chat_template": dated} if isinstance(tokenizer.chat_template, str) else {}
 
     def render(messages: list[Message], tools: Tools | None, prompt: bool) -> str:
+        offered = {"tools": tools, "xml_tools": tools}  # the second is SmolLM3's name for them
         text = tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **date
+            messages, add_generation_prompt=prompt, tokenize=False, **offered, **fixed
         )
         return str(text)
 

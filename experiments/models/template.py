@@ -34,7 +34,13 @@ class Template:
         self._render = render
         tool = {"name": MARK, "description": "", "parameters": _NO_PARAMETERS[-1]}
         tools = [{"type": "function", "function": tool}]
-        self.knows_tools = MARK in self._text([_QUESTION], tools, True)
+        offer = self._text([_QUESTION], tools, True)
+        self.knows_tools, self._asks_for_tags = MARK in offer, "<tool_call>" in offer
+        call = {"role": "assistant", "content": "", "tool_calls": [tool_call(MARK, {})]}
+        plain, numbered = (self._attempt([_QUESTION, x]) for x in [call, *_with_ids([call])])
+        self._needs_ids = plain is None and numbered is not None  # as Mistral's does
+        self._drops_calls = plain is not None and MARK not in plain  # as SmolLM3's does
+        self._must_alternate = self._attempt([_QUESTION] * 2) is None  # as in Gemma's
         prompt = self.text([_QUESTION], (), True)
         self._header = _PROMPTS_REASONING.sub("", prompt)
         begun = prompt[len(self._header) :]
@@ -45,7 +51,10 @@ class Template:
     def text(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         if not self.knows_tools:
             messages, tools = as_plain_text(messages, tools), ()
-        return self._text(messages, tools, prompt)
+        elif self._drops_calls:
+            messages = [_with_calls_in_content(m, self._asks_for_tags) for m in messages]
+        messages = _with_ids(messages) if self._needs_ids else messages
+        return self._text(_joined(messages) if self._must_alternate else messages, tools, prompt)
 
     def after_turn(self, messages: list[Message], prompt: bool) -> str:
         turn = {"role": "assistant", "content": f"{MARK}turn"}
@@ -69,7 +78,9 @@ class Template:
         """Moves calls from the content to `tool_calls`, so that they get the model's own syntax."""
         names = [tool.get("function", tool).get("name") for tool in tools]
         thought, rest = split_reasoning(message["content"])
-        is_plain = not (self.knows_tools or "<" in rest)  # bare JSON is then the model's syntax
+        is_plain = not (
+            self.knows_tools or "<" in rest or "[TOOL_CALLS]" in rest
+        )  # bare JSON is then the model's syntax
         if message.get("tool_calls") or not names or is_plain or not self._calls_can_be_read:
             return message
         turn = parse_turn(message["content"], names)
@@ -122,6 +133,12 @@ class Template:
         text = text.removesuffix(self.after_turn([], False))
         return bool(parse_turn(text, [MARK]).calls)
 
+    def _attempt(self, messages: list[Message]) -> str | None:
+        try:
+            return self._text(messages, (), False)
+        except UserError:
+            return None
+
     def _text(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         try:
             return self._render(messages, tools or None, prompt)
@@ -158,7 +175,7 @@ def system_with_tools(system: str, tools: Tools) -> str:
     return "\n".join([system, how, *lines]).lstrip("\n")
 
 
-def calls_as_text(message: Message) -> str:
+def calls_as_text(message: Message, tagged: bool = False) -> str:
     """A message's content, and then each of its tool calls as a line of JSON."""
     calls = [
         json.dumps(
@@ -166,4 +183,32 @@ def calls_as_text(message: Message) -> str:
         )
         for call in message.get("tool_calls", ())
     ]
+    calls = [f"<tool_call>\n{call}\n</tool_call>" for call in calls] if tagged else calls
     return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def _with_calls_in_content(message: Message, tagged: bool) -> Message:
+    return {"role": message["role"], "content": calls_as_text(message, tagged)}
+
+
+def _with_ids(messages: list[Message]) -> list[Message]:
+    """Of nine characters. Each result answers the call in the same place of the turn before."""
+    numbered, results = [], 0
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            message = message | {
+                "tool_calls": [x | {"id": f"call{i:05}"} for i, x in enumerate(calls)]
+            }
+        results = results + 1 if message["role"] == "tool" else 0
+        numbered.append(message | {"tool_call_id": f"call{results - 1:05}"} if results else message)
+    return numbered
+
+
+def _joined(messages: list[Message]) -> list[Message]:
+    """A user's messages in a row, such as the results of several calls, become one."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1]["role"] == message["role"] == "user":
+            message = message | {"content": f"{joined.pop()['content']}\n\n{message['content']}"}
+        joined.append(message)
+    return joined

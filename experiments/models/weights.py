@@ -1,96 +1,187 @@
-"""Weights to and from safetensors files, under transformers' names."""
+"""Weights to and from safetensors files, under transformers' names, a tensor at a time."""
 
+import contextlib
+import functools
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from turnax.algos.policy.architecture import Architecture
-from turnax.algos.policy.transformer import Variables, init_variables
+from turnax.algos.policy.initialization import weight_shapes
+from turnax.algos.policy.transformer import Variables
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.core.files import read_json_object
+from turnax.experiments.core.files import read_json_object, write_json
+from turnax.experiments.core.lazy import LazyArray, as_float32, stacked
+
+FILE_BYTES = 2 * 10**9  # the most that is held, and written to one file
 
 _HEAD, _EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Some files store these although they follow from the rest.
 _DERIVED = ("rotary_emb.inv_freq", _HEAD)
+_VISION = ("vision_tower.", "multi_modal_projector.")  # of Gemma 3, whose text model is read alone
+_DTYPES = {"F32": np.float32, "BF16": jnp.bfloat16, "F16": np.float16, "F64": np.float32}
 
 
 def read_weights(folder: Path, arch: Architecture) -> Variables:
-    """Float32 weights, whatever the files hold: small updates would round away in bfloat16."""
-    shapes = jax.eval_shape(lambda: init_variables(arch, jax.random.key(0)))["params"]
-    variables = {"params": jax.tree.map(lambda x: np.empty(x.shape, np.float32), shapes)}
-    missing = dict(_named(variables))
-    for name, tensor in _tensors(folder):
-        if arch.tied_embeddings and name == _HEAD and _EMBEDDINGS in missing:
-            name = _EMBEDDINGS if not any(_tensors(folder, {_EMBEDDINGS})) else name
-        if name not in missing:
-            if not name.endswith(_DERIVED):
-                raise UserError(f"{folder} has a weight, {name}, that its config.json does not")
-        elif tensor.shape != missing[name].shape:
+    """Lazily, in the files' dtype, and with a list for each weight of the layers."""
+    stored, params = stored_tensors(folder), {}
+    if arch.tied_embeddings and _HEAD in stored:
+        stored.setdefault(_EMBEDDINGS, stored[_HEAD])
+    missing = []
+    for path, x in flatten_dict(weight_shapes(arch)["params"]).items():
+        names, shape = _names(path, x), x.shape[path[0] == "layers" :]
+        missing += [name for name in names if name not in stored]
+        for name in (name for name in names if name in stored and stored[name].shape != shape):
             raise UserError(
-                f"{name} in {folder} has shape {tensor.shape}, "
-                f"and its config.json says {missing[name].shape}"
+                f"{name} in {folder} has shape {stored[name].shape}, "
+                f"and its config.json says {shape}"
             )
-        else:
-            missing.pop(name)[...] = tensor
+        found = [stored.pop(name, None) for name in names]
+        params[path] = found if path[0] == "layers" else found[0]
+    for name in (name for name in stored if not name.endswith(_DERIVED)):
+        raise UserError(f"{folder} has a weight, {name}, that its config.json does not")
     if missing:
-        raise UserError(f"{folder} lacks {len(missing)} weights, such as {next(iter(missing))}")
-    return variables
+        raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}")
+    return {"params": unflatten_dict(params)}
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (_SINGLE, _INDEX))
 
 
 def has_own_head(folder: Path) -> bool:
     """Whether the folder stores an output layer that differs from its embeddings."""
-    if not any((folder / name).is_file() for name in (_SINGLE, _INDEX)):
-        return False
-    heads = (head for _, head in _tensors(folder, {_HEAD}))
-    return any(not np.array_equal(x, h) for h in heads for _, x in _tensors(folder, {_EMBEDDINGS}))
+    stored: dict[str, Any] = stored_tensors(folder) if has_weights(folder) else {}
+    has_both = _HEAD in stored and _EMBEDDINGS in stored
+    return has_both and not np.array_equal(stored[_HEAD], stored[_EMBEDDINGS])
+
+
+def stored_tensors(folder: Path) -> dict[str, LazyArray]:
+    if not has_weights(folder):
+        raise UserError(f"{folder} has no model.safetensors. No other weight format is read.")
+    names, tensors = [_SINGLE], {}
+    if not (folder / _SINGLE).is_file():
+        names = sorted(set(read_json_object(folder / _INDEX).get("weight_map", {}).values()))
+    for path in (folder / name for name in names):
+        with _opened(path) as file:
+            for key in file.keys():  # noqa: SIM118 (not a dictionary)
+                if any(part in key for part in _VISION):
+                    continue
+                header, read = file.get_slice(key), functools.partial(_read, path, key)
+                if (dtype := _DTYPES.get(header.get_dtype())) is None:
+                    raise UserError(f"{key} in {path} is quantised, as {header.get_dtype()}")
+                name = key.replace("language_model.", "")
+                tensors[name] = LazyArray(tuple(header.get_shape()), np.dtype(dtype), read)
+    return tensors
 
 
 def write_weights(folder: Path, variables: Variables) -> None:
-    tensors = {name: np.ascontiguousarray(x) for name, x in _named(jax.device_get(variables))}
-    save_file(tensors, folder / _SINGLE, metadata={"format": "pt"})
+    """In float32."""
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    tensors = {name: as_float32(x) for name, x in _named(variables)}
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda x: x.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=FILE_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        part = {name: np.ascontiguousarray(tensors[name]) for name in names}
+        save_file(part, folder / file, metadata={"format": "pt"})
+        del part
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / _INDEX, index)
 
 
 def fingerprint(variables: Variables) -> str:
     """Tells one set of weights from another, by a sample of each."""
-    digest = hashlib.sha256()
-    for _, x in sorted(_named(jax.device_get(variables)), key=lambda item: item[0]):
-        digest.update(x.ravel()[:: max(x.size // 1024, 1)].tobytes())
-    return digest.hexdigest()[:16]
+
+    def sample(x: np.ndarray) -> bytes:
+        return x.ravel()[:: max(x.size // 1024, 1)].astype(np.float32).tobytes()
+
+    samples = sorted((name, sample(np.asarray(x))) for name, x in _named(variables))
+    return hashlib.sha256(b"".join(data for _, data in samples)).hexdigest()[:16]
 
 
-def _named(variables: Variables) -> Iterator[tuple[str, np.ndarray]]:
-    """Views of the weights, a layer at a time."""
-    for path, x in flatten_dict(variables["params"]).items():
-        if path[0] != "layers":
-            yield ".".join(path if path[0] == "lm_head" else ("model", *path)), x
-            continue
-        _, module, kind = path
-        if module.startswith(("gate_", "up_", "down_")):
-            module = f"mlp.{module}"
-        elif not module.endswith("layernorm"):
-            module = f"self_attn.{module}"
-        for i, layer in enumerate(x):
-            yield f"model.layers.{i}.{module}.{kind}", layer
+def by_layer(variables: Variables) -> Variables:
+    """For weights that will not train: a list for each weight of the layers."""
+    return _map(variables, lambda x: [x[i] for i in range(_count(x))], lambda x: x)
 
 
-def _tensors(folder: Path, only: Collection[str] = ()) -> Iterator[tuple[str, np.ndarray]]:
-    index, names = folder / _INDEX, [_SINGLE]
-    if not (folder / names[0]).is_file():
-        if not index.is_file():
-            raise UserError(f"{folder} has no model.safetensors. No other weight format is read.")
-        names = sorted(set(read_json_object(index).get("weight_map", {}).values()))
-    for name in names:
-        try:
-            with safe_open(folder / name, framework="numpy") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dictionary)
-                    if key in only or not only:
-                        yield key, file.get_tensor(key)
-        except (SafetensorError, OSError, TypeError) as error:
-            raise UserError(f"cannot read {folder / name}: {error}") from None
+def trainable(variables: Variables) -> Variables:
+    """Stacked over layers, and in float32, since small updates would round away in bfloat16."""
+
+    def stack(x: Any) -> Any:
+        return stacked(list(map(as_float32, x))) if isinstance(x, list) else x
+
+    return _map(variables, stack, as_float32)
+
+
+def merge_adapters(arch: Architecture, variables: Variables) -> Variables:
+    """The weights of a model without adapters that computes the same function, lazily."""
+
+    def merged(weight: Any, up: Any, down: Any) -> LazyArray:
+        def read() -> Any:
+            change = jnp.matmul(np.asarray(up), np.asarray(down), precision="highest")
+            return np.asarray(weight, np.float32) + arch.lora_scale * change
+
+        return LazyArray(weight.shape, np.dtype(np.float32), read)
+
+    variables = by_layer(variables)
+    layers = variables["params"]["layers"]
+    for name, adapter in variables.get("lora", {}).get("layers", {}).items():
+        weights = map(merged, layers[name]["weight"], adapter["up"], adapter["down"])
+        layers[name]["weight"] = list(weights)
+    return {"params": variables["params"]}
+
+
+def _map(variables: Variables, of_layers: Any, of_others: Any) -> Variables:
+    flat = flatten_dict(variables).items()
+    return dict(
+        unflatten_dict({p: (of_layers if "layers" in p else of_others)(x) for p, x in flat})
+    )
+
+
+def _count(layers: Any) -> int:
+    return len(layers) if isinstance(layers, list) else int(layers.shape[0])
+
+
+def _named(variables: Variables) -> Iterator[tuple[str, Any]]:
+    for path, x in flatten_dict(by_layer({"params": variables["params"]})["params"]).items():
+        yield from zip(_names(path, x), x if path[0] == "layers" else [x], strict=True)
+
+
+def _names(path: tuple[str, ...], x: Any) -> list[str]:
+    """Of one weight in the files, where each layer has its own."""
+    if path[0] != "layers":
+        return [".".join(path if path[0] == "lm_head" else ("model", *path))]
+    _, module, kind = path
+    if module.startswith(("gate_", "up_", "down_")):
+        module = f"mlp.{module}"
+    elif not module.endswith("layernorm"):
+        module = f"self_attn.{module}"
+    return [f"model.layers.{i}.{module}.{kind}" for i in range(_count(x))]
+
+
+def _read(path: Path, key: str) -> Any:
+    with _opened(path) as file:  # anew each time, or the pages that were read would stay mapped
+        return file.get_tensor(key)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError, TypeError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None

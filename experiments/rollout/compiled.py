@@ -10,11 +10,12 @@ import numpy as np
 from turnax.algos.packing import power_of_two
 from turnax.algos.policy import decoding, sampling
 from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.sharding import AXIS
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import End, Trajectory
-from turnax.algos.update import AXIS
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.core.devices import Devices
+from turnax.experiments.core.placement import gathered
 from turnax.experiments.inference.compiled import CompiledDecoder, Contexts, empty_contexts
 from turnax.experiments.rollout.episodes import number_states
 from turnax.experiments.rollout.request import RolloutRequest
@@ -53,7 +54,8 @@ class CompiledRollouts:
         return (self._env, variables, self._template, *settings), rows
 
     def __call__(self, variables: Variables, request: RolloutRequest) -> Trajectory:
-        shared, inputs = self.arguments(variables, request)
+        # Each device leaves its loop in its own time, so they cannot share the weights.
+        shared, inputs = self.arguments(gathered(variables), request)
         task, devices = np.repeat(request.tasks, request.group_size), self._devices
         rows = len(task)
         # Rounded up, so that requests of varying size, such as probes, seldom compile.
@@ -125,8 +127,8 @@ def run_episodes(
 ) -> dict[str, Any]:
     """Runs each task once, with `[rows, 2]` keys. Gives a `Trajectory`'s fields."""
     rows, keys = len(keys), jax.random.wrap_key_data(keys)
-    layers = decoding.unstack_layers(arch, variables, jnp.asarray(template.prefix))
-    weights = decoding.with_layers(arch, variables, layers)
+    prefix = decoding.prefill_prefix(arch, variables, jnp.asarray(template.prefix))
+    weights = decoding.sampler_weights(arch, decoding.unstack_layers(arch, variables), prefix)
     decoder = CompiledDecoder(arch, weights, temperature, template.stops)
     episodes, prompt = jax.vmap(env.reset, (0, 0, None))(tasks, seeds, step)
     contexts, fits = empty_contexts(arch, rows, limits.max_tokens).observe(prompt)

@@ -14,7 +14,7 @@ from turnax.algos.trajectory import Trajectory
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.inference.engine import Engine, GenerationRequest, draw_noise
-from turnax.experiments.inference.kv_cache import rows_that_fit
+from turnax.experiments.models.memory import rows_that_fit
 from turnax.experiments.rollout.episodes import report_problems, to_trajectory
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks.episode import Episode

@@ -19,7 +19,7 @@ from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.redaction import redacted, secrets_in
 from turnax.experiments.inference.async_engine import CONTEXT_TOKENS, AsyncEngine
-from turnax.experiments.inference.kv_cache import rows_that_fit
+from turnax.experiments.models.memory import rows_that_fit
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.episodes import report_problems, to_trajectory
 from turnax.experiments.rollout.request import RolloutRequest

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Trajectory, concatenate
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.core import hosts
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.errors import needing_extra
+from turnax.experiments.inference.model_runner import for_this_host
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.hosted import HostedRollouts
 from turnax.experiments.rollout.request import RolloutRequest, Rollouts
@@ -39,18 +41,18 @@ def open_rollouts(
     return RecordedRollouts(model, source, config, devices, max_episodes, recordings)
 
 
-def over_hosts(source: Rollouts) -> Rollouts:
-    return source if jax.process_count() == 1 else _OverHosts(source)
+def over_hosts(source: Rollouts, arch: Architecture) -> Rollouts:
+    return source if jax.process_count() == 1 else _OverHosts(source, arch)
 
 
 class _OverHosts:
     """Each host plays some of the groups, and all get the whole batch."""
 
-    def __init__(self, source: Rollouts) -> None:
-        self._source = source
+    def __init__(self, source: Rollouts, arch: Architecture) -> None:
+        self._source, self._arch = source, arch
 
     def __call__(self, variables: Variables, request: RolloutRequest) -> Trajectory:
-        groups = len(request.tasks)
+        groups, variables = len(request.tasks), for_this_host(self._arch, variables)
         # A host without a group plays a copy, to keep in step with the rest.
         indices = np.arange(max(groups, jax.process_count())) % groups
         local = self._source(variables, request.take(indices[hosts.local_slice(len(indices))]))

@@ -1,7 +1,9 @@
 """Orbax checkpoints, named `STAGE-STEP`. They hold plain arrays, and open on any devices."""
 
 import contextlib
+import functools
 import gzip
+import itertools
 import logging
 import re
 import sys
@@ -13,12 +15,15 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from turnax.experiments.core import files
+from turnax.experiments.core import files, hosts
 from turnax.experiments.core.errors import UserError, describe, suggestion
+from turnax.experiments.core.lazy import LazyArray
+from turnax.experiments.core.placement import on_host
 
 BEST = "best"  # in place of a checkpoint's name
 FORMAT_VERSION = 2
-_MANIFEST = "manifest.json"  # its score, and the hash of each file. Format 1 had none
+PART_BYTES = 10**9  # the most of an item that a host holds at once, unless one array is larger
+_MANIFEST = "manifest.json"  # its score, its parts, and the hash of each file. Format 1 had none
 _METRICS = "metrics.jsonl"
 
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax narrates every save, and every error
@@ -70,20 +75,27 @@ class Checkpoints:
         return score is not None and ((best := self.best()) is None or score >= best[0])
 
     def save(self, at: Position, score: float | None = None, **items: Any) -> None:
-        """With a copy of the run's metrics so far. Nothing is deleted until all is written."""
+        """With a copy of the run's metrics so far. Nothing is deleted until all is written.
+
+        Every host calls this, since they gather any shards together. The first one writes.
+        """
+        items = {name: on_host(tree) for name, tree in items.items() if jax.tree.leaves(tree)}
+        if not hosts.is_primary():
+            for x in jax.tree.leaves(list(items.values())):
+                if isinstance(x, LazyArray):
+                    x.read()
+            return
         self._folder.mkdir(exist_ok=True)
         for leftover in self._folder.glob(f"*{files.PARTIAL}"):
             files.remove(leftover)
         with files.atomic(self._folder / str(at)) as partial, _quiet_after_a_failure():
-            for name, tree in items.items():
-                if jax.tree.leaves(tree):
-                    _checkpointer().save(partial / name, jax.device_get(tree))
+            parts = {name: _write(partial / name, tree) for name, tree in items.items()}
             metrics = (self._folder.parent / _METRICS).read_bytes()
             (partial / f"{_METRICS}.gz").write_bytes(gzip.compress(metrics, compresslevel=1))
             written = sorted(path for path in partial.rglob("*") if path.is_file())
             hashes = {path.relative_to(partial).as_posix(): files.sha256(path) for path in written}
-            manifest = {"format_version": FORMAT_VERSION, "score": score, "sha256": hashes}
-            files.write_json(partial / _MANIFEST, manifest)
+            manifest = {"format_version": FORMAT_VERSION, "score": score, "parts": parts}
+            files.write_json(partial / _MANIFEST, manifest | {"sha256": hashes})
         needed = {at, *(self.best() or ())[1:]}
         for old in () if self._keep_all else self.positions():
             if old.step and old not in needed and str(old) not in self._kept:
@@ -99,23 +111,39 @@ class Checkpoints:
         return gzip.decompress((self._folder / str(at) / f"{_METRICS}.gz").read_bytes()).decode()
 
     def read(self, at: Position, name: str, like: Any) -> Any:
-        """An item as NumPy arrays. `like` has its structure, and shapes for leaves.
+        """An item as lazy arrays. `like` has its structure, and shapes for leaves.
 
         An empty array stands for one of any length. So does an array of bytes, which is text.
         """
-        if not jax.tree.leaves(like):
+        leaves, structure = jax.tree.flatten(on_host(like))
+        if not leaves:
             return like
-        path = self._folder / str(at) / name
-        self._verify(at, name)
-        args = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
-        try:
-            tree = _checkpointer().restore(path, item=like, restore_args=args)
-        except Exception as error:  # orbax and tensorstore raise many kinds
-            raise UserError(f"cannot read the checkpoint {path}: {describe(error)}") from None
-        pairs = zip(*map(jax.tree.leaves, (tree, like)), strict=True)
-        if any(x.shape != y.shape and y.size and y.dtype != np.uint8 for x, y in pairs):
-            raise UserError(f"the checkpoint {path} has other shapes: has the environment changed?")
-        return tree
+        starts = self._manifest(at).get("parts", {}).get(name, [0])
+        parts = list(itertools.starmap(range, itertools.pairwise([*starts, len(leaves)])))
+        for i in range(len(parts)):
+            self._verify(at, _part_path(Path(name), i).name)
+
+        @functools.lru_cache(1)
+        def part(i: int) -> list[np.ndarray]:
+            marks = [0 if j in parts[i] else None for j in range(len(leaves))]
+            path = _part_path(self._folder / str(at) / name, i)
+            arrays = jax.tree.leaves(_restore(path, jax.tree.unflatten(structure, marks)))
+            pairs = zip(arrays, (leaves[j] for j in parts[i]), strict=True)
+            if any(x.shape != y.shape and not _has_any_length(y) for x, y in pairs):
+                raise UserError(
+                    f"the checkpoint {path} has other shapes: has the environment changed?"
+                )
+            return list(arrays)
+
+        def leaf(i: int, j: int) -> Any:
+            like, index = leaves[j], j - parts[i].start
+            if _has_any_length(like):
+                return part(i)[index]
+            return LazyArray(like.shape, np.dtype(like.dtype), lambda: part(i)[index])
+
+        return jax.tree.unflatten(
+            structure, [leaf(i, j) for i, own in enumerate(parts) for j in own]
+        )
 
     def _manifest(self, at: Position) -> dict[str, Any]:
         path = self._folder / str(at) / _MANIFEST
@@ -140,6 +168,35 @@ class Checkpoints:
             raise UserError(
                 f"cannot read the checkpoint {folder}: its file {bad[0]} is {state}. {_RECOVERY}"
             )
+
+
+def _write(path: Path, tree: Any) -> list[int]:
+    """Saves a run of leaves at a time, with None for the others, and gives each run's start."""
+    (leaves, structure), starts, size = jax.tree.flatten(tree), [0], 0
+    for j, x in enumerate(leaves):
+        if size and size + x.nbytes > PART_BYTES:
+            starts, size = [*starts, j], 0
+        size += x.nbytes
+    for i, (start, stop) in enumerate(itertools.pairwise([*starts, len(leaves)])):
+        arrays = (np.asarray(x) if start <= j < stop else None for j, x in enumerate(leaves))
+        _checkpointer().save(_part_path(path, i), jax.tree.unflatten(structure, arrays))
+    return starts
+
+
+def _restore(path: Path, item: Any) -> Any:
+    args = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
+    try:
+        return _checkpointer().restore(path, item=item, restore_args=args)
+    except Exception as error:  # orbax and tensorstore raise many kinds
+        raise UserError(f"cannot read the checkpoint {path}: {describe(error)}") from None
+
+
+def _part_path(path: Path, i: int) -> Path:
+    return path.with_name(f"{path.name}.{i}") if i else path
+
+
+def _has_any_length(like: Any) -> bool:
+    return 0 in like.shape or like.dtype == np.uint8
 
 
 @contextlib.contextmanager

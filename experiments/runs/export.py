@@ -3,16 +3,18 @@
 import json
 from pathlib import Path
 
-from turnax.algos.policy.lora import merge_adapters
 from turnax.algos.policy.transformer import Variables
+from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import atomic, local_path, naming_disk_errors, writing_to
+from turnax.experiments.core.placement import on_host
 from turnax.experiments.models.model import Model
-from turnax.experiments.models.weights import write_weights
+from turnax.experiments.models.weights import merge_adapters, write_weights
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
 
 
+@taking_urls("run", "out")
 def export(run: str | Path, out: str | Path, *, checkpoint: str | None = None) -> None:
     """Float32 weights, with any adapters merged in, and the model's tokenizer and template."""
     _new_folder(out)  # before the slow part
@@ -43,4 +45,4 @@ def write_model(model: Model, variables: Variables, out: str | Path) -> None:
             model.write(partial)
             for name, content in configs.items():
                 (partial / name).write_text(json.dumps(content, indent=2) + "\n")
-            write_weights(partial, merge_adapters(model.arch, variables))
+            write_weights(partial, merge_adapters(model.arch, on_host(variables)))

@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 # These change how a run is carried out, and not what it is.
 _FREE_KEYS = (
     "devices",
+    "shard",
     "checkpoint_every",
     "keep_checkpoints",
     "micro_batch_tokens",

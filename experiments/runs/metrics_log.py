@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from turnax.experiments.config.schema import Config
+from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import finite, open_text, write_text
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
@@ -19,6 +20,7 @@ Row = dict[str, Any]
 _log = logging.getLogger(__name__)
 
 
+@taking_urls("run", with_weights=False)
 def read_metrics(run: str | Path) -> list[Row]:
     """The rows of a run's `metrics.jsonl`. A last line that is still being written is left out."""
     with open_text(path := Path(run) / "metrics.jsonl") as file:

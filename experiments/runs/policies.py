@@ -1,4 +1,7 @@
-"""Policies with their weights: a new one, a pretrained one, or what a run has trained."""
+"""Policies with their weights: a new one, a pretrained one, or what a run has trained.
+
+Weights from files are lazy, and are read as they are placed on devices.
+"""
 
 import dataclasses
 import logging
@@ -9,8 +12,8 @@ from typing import Any
 import jax
 
 from turnax.algos.policy.architecture import Architecture
-from turnax.algos.policy.lora import init_adapters, merge_adapters
-from turnax.algos.policy.transformer import Variables, init_variables
+from turnax.algos.policy.initialization import init_adapters, init_variables, weight_shapes
+from turnax.algos.policy.transformer import Variables
 from turnax.experiments.config.schema import TINY, Config, PolicyConfig
 from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import UserError
@@ -19,7 +22,14 @@ from turnax.experiments.models.hub import model_folder
 from turnax.experiments.models.model import Model, read_model, tiny_model
 from turnax.experiments.models.template import system_with_tools
 from turnax.experiments.models.tiny import tiny_files
-from turnax.experiments.models.weights import fingerprint, read_weights, write_weights
+from turnax.experiments.models.weights import (
+    by_layer,
+    fingerprint,
+    merge_adapters,
+    read_weights,
+    trainable,
+    write_weights,
+)
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.tasks.environments import EnvSpec
@@ -41,9 +51,10 @@ def load_policy(config: Config, env: EnvSpec | Harness | None) -> tuple[Model, V
     else:
         model, variables = load_pretrained(policy)
     model = model.with_adapters(policy.lora_rank, policy.lora_alpha)
-    if policy.lora_rank:
-        variables |= init_adapters(model.arch, jax.random.key(seeding.integer(config.seed, "lora")))
-    return model, variables
+    if not policy.lora_rank:
+        return model, trainable(variables)
+    key = jax.random.key(seeding.integer(config.seed, "lora"))
+    return model, by_layer(variables) | init_adapters(model.arch, key)
 
 
 def load_pretrained(policy: PolicyConfig) -> tuple[Model, Variables]:
@@ -75,8 +86,7 @@ def split_weights(variables: Variables) -> tuple[Variables, Variables]:
 
 
 def trained_weights(checkpoints: Checkpoints, at: Position, arch: Architecture) -> Variables:
-    shapes = jax.eval_shape(_init_variables, arch, jax.random.key(0))
-    weights: Variables = checkpoints.read(at, "weights", split_weights(shapes)[0])
+    weights: Variables = checkpoints.read(at, "weights", split_weights(weight_shapes(arch))[0])
     return weights
 
 
@@ -107,9 +117,9 @@ def frozen_weights(run: RunFolder, model: Model) -> Variables:
         bases = [read_weights(model_folder(policy.name, policy.revision), arch)]
     for base in bases:
         if fingerprint(base) == run.info().get("base_weights"):
-            return base
+            return by_layer(base)
     if run.base.exists():
-        raise UserError(f"{run.base / 'model.safetensors'} is damaged. Restore it from a backup.")
+        raise UserError(f"the weights in {run.base} are damaged. Restore them from a backup.")
     raise UserError(
         f"{policy.name} has changed since {run.path} trained adapters for it. "
         "Restore it, or set policy.revision in that run's config.yaml."

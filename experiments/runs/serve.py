@@ -13,13 +13,15 @@ from pathlib import Path
 from turnax.algos.policy.transformer import Variables
 from turnax.experiments.config.loading import flatten, from_dict, parse_overrides
 from turnax.experiments.config.schema import KEY_VARIABLE, TINY, Config
+from turnax.experiments.core import buckets
 from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.core.errors import UserError, needing_extra
 from turnax.experiments.core.files import local_path, writing_to
+from turnax.experiments.core.placement import place
 from turnax.experiments.inference.async_engine import CONTEXT_TOKENS, AsyncEngine
-from turnax.experiments.inference.kv_cache import rows_that_fit
 from turnax.experiments.models.compute import on_devices
-from turnax.experiments.models.weights import fingerprint
+from turnax.experiments.models.memory import rows_that_fit
+from turnax.experiments.models.weights import by_layer, fingerprint
 from turnax.experiments.runs import policies
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.serving.recorder import Recorder
@@ -35,6 +37,7 @@ with needing_extra("serve", "the server"):
 UPSTREAM_KEY_VARIABLE = "TURNAX_UPSTREAM_KEY"
 _SETTINGS = (
     "devices",
+    "shard",
     "precision",
     "policy.revision",
     "policy.chat_template_kwargs",
@@ -81,12 +84,14 @@ def serve(
     given = (".".join(name.split(".")[:2]) for name in flatten(changes))
     if fixed := [name for name in given if name not in allowed]:
         raise UserError(f"{fixed[0]} has no effect here. The server reads {', '.join(allowed)}.")
-    named = {"name": str(policy or TINY)} | changes.get("policy", {})
-    config = from_dict(changes | {"policy": named, "algo": {"name": "sft"}})
+
     folder = None if record is None else _writable(local_path(record))
     upstream_key = os.environ.get(UPSTREAM_KEY_VARIABLE, "").strip()
 
     with contextlib.ExitStack() as stack:
+        source = stack.enter_context(buckets.local(str(policy))) if "://" in str(policy) else policy
+        named = {"name": str(source or TINY)} | changes.get("policy", {})
+        config = from_dict(changes | {"policy": named, "algo": {"name": "sft"}})
         listening = stack.enter_context(bind(host, port))  # before the slow part
         backend: Backend
         if upstream:
@@ -134,7 +139,7 @@ def _load_engine(config: Config) -> tuple[AsyncEngine, Variables, str]:
     rows = rollout.parallel or rows_that_fit(model.arch, tokens, devices)
     engine = AsyncEngine(model, rows, tokens, min(rollout.turn_tokens or tokens, tokens), devices)
     engine.share_no_prefix()
-    return engine, variables, version
+    return engine, place(by_layer(variables), devices, config.shard), version
 
 
 def _writable(folder: Path) -> Path:

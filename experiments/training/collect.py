@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from turnax.experiments.config.schema import Config
-from turnax.experiments.core.devices import choose_devices, replicate
+from turnax.experiments.core.buckets import taking_urls
+from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.conversations import check_new_file, write_records
 from turnax.experiments.runs.policies import load_policy
@@ -15,6 +16,7 @@ from turnax.experiments.training.preference import sampled_pairs
 from turnax.experiments.training.sft import demonstrations
 
 
+@taking_urls("out")
 def collect(config: Config, out: str | Path, *, pairs: bool = False) -> int:
     """The `sft` section's episodes, or the `preference` section's pairs. Returns the row count."""
     check_new_file(Path(out))
@@ -26,6 +28,6 @@ def collect(config: Config, out: str | Path, *, pairs: bool = False) -> int:
     model, variables = load_policy(config, env)
     with TrainContext(config, model, env, devices) as context:
         if pairs:
-            sampled, _ = sampled_pairs(context, replicate(variables, devices))
+            sampled, _ = sampled_pairs(context, context.place(variables))
             return write_records((as_pair(*pair) for pair in sampled), Path(out))
         return write_records((x.conversation() for x in demonstrations(context)), Path(out))

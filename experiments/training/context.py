@@ -1,6 +1,7 @@
 """What every stage works with: the model, its devices, and where its episodes come from."""
 
 import contextlib
+from typing import Any
 
 import jax
 
@@ -8,6 +9,7 @@ from turnax.algos.trajectory import Trajectory
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.placement import place
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.compiled import open_compiled
@@ -33,7 +35,7 @@ class TrainContext(contextlib.ExitStack):
         folder: RunFolder | None = None,
     ) -> None:
         super().__init__()
-        model = on_devices(model, config, devices)
+        model = on_devices(model, config, devices, trains=True)
         self.config, self.model, self.task_source = config, model, source
         has_judge = config.rl.judge and "rl" in config.plan
         self.folder, self.judge = folder, Judge(config, model, devices) if has_judge else None
@@ -56,7 +58,7 @@ class TrainContext(contextlib.ExitStack):
         if isinstance(text_rollouts, HostedRollouts):
             self._tokenized = text_rollouts.tokenized
             compiled = open_compiled(text_rollouts.tokenized, config.rollout, devices)
-        self.rollouts = over_hosts(compiled or text_rollouts)
+        self.rollouts = over_hosts(compiled or text_rollouts, model.arch)
         self.callback(self.rollouts.close)
 
     @property
@@ -67,6 +69,10 @@ class TrainContext(contextlib.ExitStack):
     def score(self, episodes: Trajectory) -> Trajectory:
         """With the rewards that RL trains on: the environment's, unless a judge changes them."""
         return self.judge.score(episodes) if self.judge else episodes
+
+    def place(self, tree: Any) -> Any:
+        """Weights, or a state that holds them, on the devices."""
+        return place(tree, self.devices, self.config.shard)
 
     def num_tasks(self, split: str) -> int:
         return self.task_source.num_tasks(split) if self.task_source else 0

@@ -105,8 +105,8 @@ def policy_objective(config: Config, limits: Limits, precision: str) -> tuple[Po
     if reduction.is_plugin:
         _check_reduction(reduction, bind(reduction, options))
     # In float32 the sampler and the trainer agree to about 1e-6, which leaves nothing to correct.
-    is_rounded = precision != "float32"
-    corrects = is_rounded if rl.importance_sampling == "auto" else rl.importance_sampling
+    has_gap = precision != "float32" or rl.lag > 0
+    corrects = has_gap if rl.importance_sampling == "auto" else rl.importance_sampling
     objective = PolicyGradient(
         token_loss=bind(loss, options),
         reduction=bind(reduction, options),

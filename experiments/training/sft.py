@@ -16,6 +16,7 @@ from turnax.experiments.config.schema import PolicyConfig, RolloutConfig
 from turnax.experiments.core import hosts, seeding
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.metrics import Metrics
+from turnax.experiments.core.placement import within_host
 from turnax.experiments.data.examples import Dataset, Example, checksum, read_examples
 from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.models.compute import on_devices
@@ -93,7 +94,7 @@ def demonstrations(context: TrainContext) -> list[Segment]:
         tokenized = TokenizedEnv(on_devices(model, context.config, devices), env, limits)
         hosted = HostedRollouts(tokenized, rollout, devices, config.episodes)
         with contextlib.closing(hosted):
-            run = functools.partial(hosted.episodes, variables)
+            run = functools.partial(hosted.episodes, within_host(context.place(variables)))
             taught = collect_demonstrations(run, env.num_tasks("train"), config, seed)
         segments += [segment._replace(retokenize=is_foreign) for segment in taught]
     return segments

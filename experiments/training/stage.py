@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from turnax.algos.objectives import Objective
@@ -42,6 +41,10 @@ class StageState:
         """What a checkpoint keeps besides `train`, under the stored format's names."""
         return {} if self.checksum is None else {"files": np.asarray(self.checksum, np.int64)}
 
+    def weights(self) -> Any:
+        """All that it keeps on the devices."""
+        return self.train
+
     def restored(self, arrays: dict[str, Any], stage: str) -> Self:
         if arrays.get("files") != self.checksum:
             what = "rl.judge or rl.teacher" if stage == "rl" else f"the {stage} stage's data"
@@ -60,8 +63,7 @@ class Stage(Protocol[State]):
     def init(self, train: TrainState, reference: Variables | None) -> State:
         """Gets ready, on a resume too, and gives the state of step 0.
 
-        `reference` is the policy as it was at step 0. Only its trained part may be kept: each
-        update moves the frozen part to new arrays.
+        `reference` is the policy as it was at step 0.
         """
 
     def step(self, state: State, step: int) -> tuple[State, Metrics]:
@@ -96,16 +98,14 @@ def offline_update(
     return dataclasses.replace(state, train=train), summarise_updates([update], optimizer)
 
 
-@jax.jit
 def fresh_optimizer_state(trained: Variables) -> Any:
+    """Not compiled as a whole, which would lose each weight's sharding."""
     return Optimizer(0.0).transformation().init(trained)
 
 
-@jax.jit
 def copy_weights(variables: Variables) -> Variables:
     """Updates reuse the memory of their weights, so whatever must outlive one is a copy."""
-    copied: Variables = jax.tree.map(jnp.copy, variables)
-    return copied
+    return dict(jax.tree.map(lambda x: jax.device_put(x, x.sharding, may_alias=False), variables))
 
 
 def check_divides(rows: int, what: str, context: TrainContext) -> None:

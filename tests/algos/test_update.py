@@ -16,13 +16,16 @@ from jax.tree_util import Partial
 from support.models import ARCH, plain_logp, random_variables, relative_error
 from turnax import algos
 from turnax.algos.objectives import Likelihood, PolicyGradient, Preference
-from turnax.algos.policy.architecture import ComputeConfig
+from turnax.algos.policy.architecture import ComputeConfig, LayerType
+from turnax.algos.policy.sharding import AXIS
 from turnax.algos.policy.transformer import causal, forward, unembedding
 from turnax.algos.preferences import dpo_loss_of_turns
 from turnax.algos.reductions import REDUCTIONS
-from turnax.algos.update import AXIS, Optimizer, TrainState, gradient
+from turnax.algos.update import Optimizer, TrainState, gradient
+from turnax.experiments.core.placement import bytes_per_device, on_host, place
 from turnax.experiments.core.plugins import parameters
 from turnax.experiments.inference.scoring import Rows, trained_rows
+from turnax.experiments.models.weights import by_layer
 from turnax.experiments.runs.policies import split_weights
 from turnax.experiments.training.learner import Learner
 
@@ -217,6 +220,44 @@ def test_lora_without_a_prefix_gives_the_plain_gradient():
     grads, _, _ = packed_gradient(make_rows(prefix=0), "grpo", arch=arch)
     assert list(grads) == ["lora"]
     assert relative_error(grads, plain_gradient("grpo", arch, prefix=0)[0]) < 1e-5
+
+
+def test_sliding_windows_and_recomputed_layers_give_the_plain_gradient():
+    kinds = LayerType(window=9), LayerType(rope_theta=None)
+    compute = ComputeConfig(tile=16, spare_bytes=1)
+    arch = dataclasses.replace(ARCH, layer_types=kinds, compute=compute)
+    grads, _, _ = packed_gradient(make_rows(), "grpo", arch=arch)
+    assert relative_error(grads, plain_gradient("grpo", arch)[0]) < 1e-5
+    assert relative_error(grads, plain_gradient("grpo")[0]) > 0.1
+
+
+@pytest.mark.parametrize(("rank", "split"), [(0, 1), (2, 2)])
+def test_a_sharded_update_is_the_plain_one_and_a_device_holds_under_a_third(rank, split):
+    arch = dataclasses.replace(ARCH, lora_rank=rank, tied_embeddings=not rank)
+    devices, rows, optimizer = tuple(jax.devices()), make_rows(), Optimizer(1e-2, 0.1, 0.01, b1=0.0)
+    trained, frozen = split_weights(random_variables(arch))
+    moments = jax.device_get(optimizer.transformation().init(trained))
+    whole = TrainState(trained, by_layer(frozen), moments)
+    state = place(whole, devices, shard=True)
+    held = [x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(state)]
+    assert sum(held) == bytes_per_device(state) < bytes_per_device(whole) / 3
+
+    tokens, targets = jax.tree.map(
+        lambda x: x.reshape(16 // split, -1), (rows.tokens, rows.targets)
+    )
+    rows, learner = (
+        Rows(rows.prefix, tokens, targets, np.ones(len(tokens), bool), split),
+        Learner(arch, devices, 96),
+    )
+    assert len(set(learner.batch(rows, 1.0).packed.num_trees)) > 1
+    after, metrics = learner.update(state, rows, OBJECTIVES["grpo"][0], optimizer, TEMPERATURE)
+    after, (grads, loss) = jax.tree.map(np.asarray, on_host(after)), plain_gradient("grpo", arch)
+    norm, loss = float(optax.tree.norm(grads)), float(loss)
+    assert (metrics["grad_norm"], metrics["loss"]) == pytest.approx((norm, loss), rel=1e-5)
+    clipped = optax.tree.scale(0.01 / norm, grads)
+    assert relative_error(optax.tree.get(after.opt_state, "mu"), clipped) < 1e-5
+    changes = optimizer.transformation().update(clipped, whole.opt_state, trained)[0]
+    assert relative_error(optax.tree.sub(after.trained, trained), changes) < 1e-3
 
 
 def test_bfloat16_gives_nearly_the_plain_gradient_and_small_steps_move_the_weights():

@@ -38,12 +38,13 @@ def tagged(call):
             f"<final_output>\n{A}\n</final_output>",
             [],
         ),
+        (f'[TOOL_CALLS] [{A[:-1]}, "id": "a1"}}, {B}]', None, "", [F, G]),
         (f"<|python_tag|>{B}<|eom_id|>", None, "", [G]),
         (f"<|python_tag|>{A}; {B}<|eot_id|>", None, "", [F, G]),
         (f"[{A}, {B}]", None, "", [F, G]),
         ('<|python_tag|>f.call(q="a "b"", n="2")', None, "", [("f", {"q": 'a "b"', "n": "2"})]),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_turn_is_split(text, reasoning, content, calls):
     turn = parse_turn(text, ["f", "g"])

@@ -8,12 +8,15 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from turnax.algos.policy.architecture import Architecture, ComputeConfig
-from turnax.algos.policy.transformer import init_variables
+from turnax.algos.policy.initialization import init_variables
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.weights import write_weights
 
 SMALL_TILES = ComputeConfig(tile=16)  # so that every loop over chunks runs more than once
 ARCH = Architecture(50, 16, 24, layers=2, heads=4, kv_heads=2, head_dim=4, compute=SMALL_TILES)
+
+GEMMA = {"model_type": "gemma3_text", "head_dim": 4, "sliding_window": 7}
+GEMMA |= {"layer_types": ["full_attention", "sliding_attention"], "query_pre_attn_scalar": 3}
 
 # Has no place for tools, and puts a newline after the end-of-turn token.
 PLAIN_TEMPLATE = (
@@ -59,7 +62,7 @@ def write_tokenizer(folder, template=PLAIN_TEMPLATE, pad="<stop>"):
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
 
 
-def write_model(folder, template=PLAIN_TEMPLATE, pad="<stop>", **changes):
+def write_model(folder, template=PLAIN_TEMPLATE, pad="<stop>", family=None, **changes):
     write_tokenizer(folder, template, pad)
     config = {
         "model_type": "llama",
@@ -72,6 +75,7 @@ def write_model(folder, template=PLAIN_TEMPLATE, pad="<stop>", **changes):
         "max_position_embeddings": 512,
         "eos_token_id": [2, 0],
     }
+    config |= family or {}
     write_weights(folder, random_variables(read_architecture(config, "test")))
     (folder / "config.json").write_text(json.dumps(config | changes))
     return folder
@@ -81,12 +85,12 @@ def plain_logits(arch, variables, tokens):
     """One sequence through a Llama, with none of the sharing, chunks or custom gradients."""
     params, lora = variables["params"], variables.get("lora", {"layers": {}})["layers"]
     n, d = len(tokens), arch.head_dim
-    angles = np.arange(n)[:, None, None] * arch.rope_theta ** (-np.arange(0, d, 2) / d)
 
     def norm(x, weight):
         return weight * x / jnp.sqrt((x**2).mean(-1, keepdims=True) + arch.norm_eps)
 
-    def rope(x):
+    def rope(x, theta):
+        angles = np.arange(n)[:, None, None] * theta ** (-np.arange(0, d, 2) / d) if theta else 0
         z = (x[..., : d // 2] + 1j * x[..., d // 2 :]) * np.exp(1j * angles)
         return jnp.concatenate([z.real, z.imag], -1)
 
@@ -97,7 +101,10 @@ def plain_logits(arch, variables, tokens):
             w[name] = w[name] + arch.lora_scale * adapter["up"][i] @ adapter["down"][i]
         h = norm(x, w["input_layernorm"])
         q, k, v = ((h @ w[f"{name}_proj"].T).reshape(n, -1, d) for name in "qkv")
-        attended = jax.nn.dot_product_attention(rope(q), rope(k), v, is_causal=True)
+        kind = arch.layer_types[i % len(arch.layer_types)]
+        seen = np.tri(n, dtype=bool) & ~np.tri(n, k=-(kind.window or n), dtype=bool)
+        q, k = rope(q, kind.rope_theta), rope(k, kind.rope_theta)
+        attended = jax.nn.dot_product_attention(q, k, v, mask=seen)
         x = x + attended.reshape(n, -1) @ w["o_proj"].T
         h = norm(x, w["post_attention_layernorm"])
         x = x + (jax.nn.silu(h @ w["gate_proj"].T) * (h @ w["up_proj"].T)) @ w["down_proj"].T

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from turnax.experiments import load_config, read_metrics
-from turnax.experiments.core.devices import choose_devices, replicate
+from turnax.experiments.core.devices import choose_devices
+from turnax.experiments.core.placement import place
 from turnax.experiments.rollout.episodes import to_trajectory
 from turnax.experiments.rollout.external import demonstrator
 from turnax.experiments.rollout.request import RolloutRequest
@@ -47,7 +48,7 @@ def toy_config(factory, *overrides):
 def context_and_weights(config):
     devices, env = choose_devices(config.devices), open_environment(config)
     model, variables = load_policy(config, env)
-    return TrainContext(config, model, env, devices), replicate(variables, devices)
+    return TrainContext(config, model, env, devices), place(variables, devices, config.shard)
 
 
 def reproducible(run):

@@ -47,6 +47,26 @@ You can call these: {{ tools | tojson }}
 {{ raise_exception('one call at a time') }}{% else %}{% set f = m.tool_calls[0].function %}
 {{ {'name': f.name, 'parameters': f.arguments} | tojson }}{% endif %}<stop>{% endfor %}"""
     + _PROMPT.replace("REST", ""),
+    # The user and the model must take turns, and the system prompt opens the user's first.
+    "gemma3": """{% set own = messages | rejectattr('role', 'eq', 'system') | list %}
+{% for m in own %}{% if (m.role == 'user') != loop.index is odd %}{{ raise_exception('turns') }}
+{% endif %}<start>{{ m.role }}
+{% if loop.first and own != messages %}{{ messages[0].content }}
+
+{% endif %}{{ m.content | trim }}<stop>{% endfor %}"""
+    + _PROMPT.replace("REST", ""),
+    # It shows the date, has its own name for the tools, and leaves calls to the content.
+    "smollm3": """<start>system
+{{ strftime_now('%d %B %Y') }}{% if xml_tools %} <tool_call> {{ xml_tools }}{% endif %}<stop>
+"""
+    + PLAIN_TEMPLATE,
+    # A turn holds its text or else a list of calls, and each call and result needs an id.
+    "mistral": _SCHEMAS
+    + """{% for m in messages %}<start>{{ m.role }}
+{% if m.tool_calls %}[TOOL_CALLS][{% for call in m.tool_calls %}
+{{ dict(call.function, id=call.id[8] * 9) | tojson }}{{ ']' if loop.last else ', ' }}{% endfor %}
+{% else %}{{ m.content }}{{ m.tool_call_id[8] if m.role == 'tool' }}{% endif %}<stop>{% endfor %}"""
+    + _PROMPT.replace("REST", ""),
 }
 
 
@@ -55,6 +75,6 @@ def write_family(folder, name, **changes):
     write_model(folder, TEMPLATES[name], max_position_embeddings=2048, **changes)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in [*TAGS, "<Speaker>"]])
-    tokenizer.add_special_tokens(["<|python_tag|>", "<|eom_id|>"])
+    tokenizer.add_special_tokens(["<|python_tag|>", "<|eom_id|>", "[TOOL_CALLS]"])
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder

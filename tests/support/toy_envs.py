@@ -95,9 +95,13 @@ class Forgetful(Ascii):
 
 
 class Mortal(Ascii):
-    """Kills its process once the file named by $DIE_WHEN exists."""
+    """Kills its process once the file $DIE_WHEN exists, or sends SIGTERM in step $TERMINATE_AT."""
+
+    training_step = 0
 
     def step(self, action):
+        if os.environ.get("TERMINATE_AT") == str(self.training_step):
+            os.kill(os.getpid(), signal.SIGTERM)
         if "DIE_WHEN" in os.environ and Path(os.environ["DIE_WHEN"]).exists():
             os.kill(os.getpid(), signal.SIGKILL)
         return super().step(action)

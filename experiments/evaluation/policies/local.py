@@ -8,7 +8,8 @@ import numpy as np
 
 from turnax.algos.policy.transformer import Variables
 from turnax.experiments.config.schema import Config, OfflineConfig, RolloutConfig
-from turnax.experiments.core.devices import choose_devices, replicate
+from turnax.experiments.core.devices import choose_devices
+from turnax.experiments.core.placement import place
 from turnax.experiments.core.statistics import Ratio
 from turnax.experiments.data.conversations import Conversation
 from turnax.experiments.data.examples import Dataset, encode, read_examples
@@ -18,6 +19,7 @@ from turnax.experiments.inference.completion import complete
 from turnax.experiments.inference.scoring import Scorer, trained_rows
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.models.model import Model
+from turnax.experiments.models.weights import by_layer
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.rollout.sources import open_rollouts
 from turnax.experiments.tasks.episode import Episode
@@ -32,7 +34,7 @@ class LocalPolicy(Policy):
     def __init__(self, model: Model, variables: Variables, config: Config) -> None:
         self._config, self._devices = config, choose_devices(config.devices)
         self._model = on_devices(model, config, self._devices)
-        self._variables = replicate(variables, self._devices)
+        self._variables = place(by_layer(variables), self._devices, config.shard)
         self.ignores_wording = "the tiny policy reads symbols, not words" if model.is_tiny else None
 
     def roll_out(

@@ -11,6 +11,7 @@ import jinja2
 
 from turnax.experiments.config.loading import shareable
 from turnax.experiments.config.yaml_files import dump_yaml
+from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.errors import UserError, describe
 from turnax.experiments.core.files import local_path, write_text
 from turnax.experiments.core.redaction import masked
@@ -32,7 +33,8 @@ _HERE = Path(__file__).parent
 _MOST_STEPS = 16  # in the episode browser, so that a long run's page stays small
 
 
-def write_report(run: str | Path, out: str | Path | None = None) -> Path:
+@taking_urls("run", "out", with_weights=False)
+def write_report(run: str | Path, out: str | Path | None = None) -> Path | str:
     """Writes `report.html` in the run's folder, or `out`. The run may be live, or killed."""
     folder = RunFolder(Path(run))
     info, config = folder.info(), folder.config()
@@ -44,7 +46,8 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path:
         raise UserError(f"{folder.path / 'metrics.jsonl'} is damaged: {describe(error)}") from None
     stages = [list(own) for _, own in itertools.groupby(rows, lambda row: row["stage"])]
     is_hacked = any(alarm.kind == "reward_hacking" and alarm.is_on for alarm in alarms)
-    evaluated = next((row for row in reversed(rows) if row.get("eval/success") is not None), {})
+    scored = (row for row in reversed(rows) if row.get("eval/success") is not None)
+    evaluated = next(scored, dict[str, Any]())
     evaluated_on = folder.evaluated_on()
     title = "Held-out success" if evaluated_on == HELD_OUT else f"Success on {evaluated_on}"
     script = (_HERE / "browser.js").read_text("utf-8")

@@ -13,7 +13,7 @@ import numpy as np
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.matmul import matmul
 from turnax.algos.update import TrainState
-from turnax.experiments.core.devices import Devices, replicate
+from turnax.experiments.core.devices import Devices, peak_gb
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import local_path
 from turnax.experiments.core.memory import peak_rss_gb
@@ -33,7 +33,7 @@ def measure(
         context = stack.enter_context(synthetic_context(workload, list(overrides)))
         config, devices, arch = context.config, context.devices, context.model.arch
         stage, weights = RLStage(context), random_weights(context)
-        train = replicate(TrainState(weights, {}, fresh_optimizer_state(weights)), devices)
+        train = context.place(TrainState(weights, {}, fresh_optimizer_state(weights)))
         state, rows = stage.init(train, None), []
         del weights, train
         for step in range(1, steps + 2):
@@ -62,8 +62,7 @@ def measure(
         "sampled_tokens_per_second": episodes * median("rollout/tokens/mean") / seconds,
         "tokens_per_second": episodes * (workload.system + workload.episode_tokens) / seconds,
         "peak_rss_gb": memory_used,
-        "peak_device_gb": (devices[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9
-        or None,
+        "peak_device_gb": peak_gb(devices),
         "matmul_peak_gflops": peak / 1e9,
         "share_of_peak": needed_flops(workload, arch, config.rl.tasks) / seconds / peak,
         "precision": arch.compute.dtype,

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from turnax.experiments.config.schema import HarnessConfig
-from turnax.experiments.core.devices import replicate
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.memory import peak_rss_gb
 from turnax.experiments.rollout.request import RolloutRequest, Rollouts
@@ -32,7 +31,7 @@ def measure_recorded(
     context = synthetic_context(dataclasses.replace(workload, compiled=False), list(overrides))
     config, devices, model = context.config, context.devices, context.model
     size, tasks = config.rl.group_size, np.arange(config.rl.tasks)
-    weights, most = replicate(random_weights(context), devices), len(tasks) * size
+    weights, most = context.place(random_weights(context)), len(tasks) * size
     function = HarnessConfig(function=f"{workload_harness.__file__}:play", tasks="random")
     harness = Harness(function, {"train": [dataclasses.asdict(workload)] * len(tasks)})
     whole = dataclasses.replace(config.rollout, max_tokens=model.context_length)

@@ -11,7 +11,8 @@ import numpy as np
 from flax import struct
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from turnax.algos.policy.transformer import Variables, init_variables
+from turnax.algos.policy.initialization import init_variables
+from turnax.algos.policy.transformer import Variables
 from turnax.envs import AnyText
 from turnax.experiments.config.loading import flatten, load_config, parse_overrides
 from turnax.experiments.config.schema import Config
@@ -25,7 +26,7 @@ from turnax.experiments.tasks.jax_env import StepResult
 from turnax.experiments.training.context import TrainContext
 
 _CONTROLS = [SYSTEM, ASSISTANT, END]  # the last ids of the vocabulary
-_OVERRIDABLE = "devices", "precision", "micro_batch_tokens", "rollout.parallel", "rl.tasks"
+_OVERRIDABLE = "devices", "shard", "precision", "micro_batch_tokens", "rollout.parallel", "rl.tasks"
 _POOL = 4096  # tasks
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.core.files import local_path, write_text, writing_to
 from turnax.experiments.runs import style
@@ -23,6 +24,7 @@ from turnax.experiments.studies.comparison.methods import (
 _MOST_PAIRED = 24  # methods
 
 
+@taking_urls("folders", "out", with_weights=False)
 def compare(
     folders: Iterable[str | Path] | str | Path,
     out: str | Path,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import write_json
 from turnax.experiments.core.statistics import ENOUGH_SEEDS
@@ -28,9 +29,10 @@ class Reproduction(NamedTuple):
     besides: Sequence[Part] = ()  # worth knowing, and no part of the verdict
 
 
+@taking_urls("out")
 def reproduce(
     study: Callable[[Experiment], Reproduction],
-    out: Path,
+    out: str | Path,
     *,
     seeds: int | None = None,
     toy: bool = False,
@@ -41,7 +43,7 @@ def reproduce(
     least = 2 if toy else ENOUGH_SEEDS
     if not least <= (count := least if seeds is None else seeds) <= TUNING_SEED:
         raise UserError(f"a reproduction takes {least} to {TUNING_SEED} seeds, not {seeds}")
-    folder, started = SweepFolder(out, accept_changes), time.perf_counter()
+    folder, started = SweepFolder(Path(out), accept_changes), time.perf_counter()
     folder.check_ours()
     with open_pool(workers, devices=1, all_tiny=True) as pool:
         experiment = Experiment(folder, pool, list(range(count)), toy)

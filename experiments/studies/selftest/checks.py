@@ -16,16 +16,17 @@ from turnax.algos.policy.attention import attend
 from turnax.algos.policy.fused_attention import attend_fused
 from turnax.algos.policy.transformer import Variables
 from turnax.experiments.config.loading import load_config
-from turnax.experiments.core.devices import Devices, replicate
+from turnax.experiments.core.devices import Devices
+from turnax.experiments.core.placement import on_host, place
 from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.models.compute import attention_error, preferred_compute
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.studies.benchmark import synthetic
 from turnax.experiments.studies.benchmark.workloads import Workload
 from turnax.experiments.training.context import TrainContext
-from turnax.experiments.training.loop import train
 from turnax.experiments.training.rl.batches import Batch
 from turnax.experiments.training.rl.trainer import Trainer
+from turnax.experiments.training.run import train
 
 # Small, with the head size, the grouped heads and the shared prompt of a real model.
 _LLAMA = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
@@ -66,35 +67,40 @@ def attention(devices: Devices) -> Iterator[Error]:
 
 def sampler(devices: Devices) -> Iterator[Error]:
     """The largest gap between the log-probs that the sampler and the trainer give a token."""
-    cases = [(False, "float32", 1e-3), (False, "bfloat16", 0.1), (True, "float32", 1e-3)]
-    for compiled, precision, limit in cases:
-        workload = dataclasses.replace(_WORKLOAD, compiled=compiled)
-        with _context(workload, devices, precision) as context:
-            variables = replicate(_weights(context), devices)
+    cases = ["hosted float32", "hosted bfloat16", "compiled float32", "sharded bfloat16"]
+    for case in cases[: 4 if devices[1:] else 3]:
+        kind, precision = case.split()
+        workload = dataclasses.replace(_WORKLOAD, compiled=kind == "compiled")
+        with _context(workload, devices, precision, shard=kind == "sharded") as context:
+            variables = context.place(_weights(context))
             episodes = context.rollouts(variables, _request(devices))
             rows = trained_rows(episodes.prefix, episodes.tokens, episodes.turn)
             gap = np.abs(context.learner.score(variables, rows, 0.8) - episodes.logp).max()
-        yield Error(f"{'compiled' if compiled else 'hosted'} {precision}", float(gap), limit)
+        yield Error(case, float(gap), 1e-3 if precision == "float32" else 0.1)
 
 
 def gradient(devices: Devices) -> Iterator[Error]:
-    """One batch on all the devices, and on one with other micro-batches, in relative norm."""
+    """One batch on all the devices, sharded or not, against one with other micro-batches."""
     with _context(_WORKLOAD, devices, "float32") as context:
         weights = _weights(context)
-        episodes = context.rollouts(replicate(weights, devices), _request(devices))
+        episodes = context.rollouts(place(weights, devices), _request(devices))
     advantages = np.random.default_rng(0).standard_normal(episodes.logp.shape, np.float32)
-    gradients = []
-    for own, tokens in [(devices, _WORKLOAD.micro_batch_tokens), (devices[:1], 512)]:
+
+    def gradient_on(own: Devices, tokens: int, shard: bool = False) -> np.ndarray:
         workload = dataclasses.replace(_WORKLOAD, micro_batch_tokens=tokens)
-        with _context(workload, own, "float32") as context:
+        with _context(workload, own, "float32", shard) as context:
             trainer = Trainer(context)
             state, metrics = trainer.update(trainer.init(weights), Batch(episodes, advantages), 1)
         # Adam's first moment is a fixed share of the clipped gradient.
-        moment = jax.tree.leaves(jax.device_get(optax.tree.get(state.train.opt_state, "mu")))
+        moment = jax.tree.leaves(on_host(optax.tree.get(state.train.opt_state, "mu")))
         norm = max(metrics["train/grad_norm"] or 0.0, 1.0)
-        gradients.append(norm * np.concatenate([np.ravel(x) for x in moment]))
-    difference = np.linalg.norm(gradients[0] - gradients[1]) / np.linalg.norm(gradients[1])
-    yield Error(f"{len(devices)} against 1", float(difference), 1e-5)
+        return np.concatenate([norm * np.asarray(x).ravel() for x in moment])
+
+    expected = gradient_on(devices[:1], 512)
+    for shard in (False, True)[: len(devices)]:
+        difference = gradient_on(devices, _WORKLOAD.micro_batch_tokens, shard) - expected
+        error = float(np.linalg.norm(difference) / np.linalg.norm(expected))
+        yield Error(f"{len(devices)}{' sharded' * shard} against 1", error, 1e-5)
 
 
 def resume(devices: Devices) -> Iterator[Error]:
@@ -113,8 +119,14 @@ def resume(devices: Devices) -> Iterator[Error]:
     yield Error("gradient norm after the resume", float(np.abs(again / first - 1).max()), limit)
 
 
-def _context(workload: Workload, devices: Devices, precision: str) -> TrainContext:
-    overrides = [f"precision={precision}", f"rl.tasks={2 * len(devices)}"]
+def _context(
+    workload: Workload, devices: Devices, precision: str, shard: bool = False
+) -> TrainContext:
+    overrides = [
+        f"precision={precision}",
+        f"shard={str(shard).lower()}",
+        f"rl.tasks={2 * len(devices)}",
+    ]
     return synthetic.synthetic_context(workload, overrides, devices)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from turnax.experiments.config.loading import to_dict
 from turnax.experiments.config.schema import TINY
+from turnax.experiments.core import buckets
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.runs.alarms import AlarmMonitor
 from turnax.experiments.runs.formatting import lost_note
@@ -25,6 +26,7 @@ from turnax.experiments.studies.sweeps.worker import Job
 _log = logging.getLogger(__name__)
 
 
+@buckets.taking_urls("out")
 def sweep(
     source: str | Path | Mapping[str, Any],
     out: str | Path,
@@ -75,12 +77,14 @@ def _check_points(points: Sequence[Point], folder: SweepFolder, pool: Pool) -> s
 def train_points(points: Sequence[Point], folder: SweepFolder, pool: Pool) -> dict[str, str | None]:
     jobs = [_job("train", point, folder) | {"log": str(folder.log(point))} for point in points]
     errors: dict[str, str | None] = {}
+    buckets.upload(folder.path)
     for place, answer in pool.run(jobs):
         point = points[place]
         errors[point.name] = error = answer.get("error")
         if error:
             with folder.log(point).open("a", encoding="utf-8", errors="replace") as log:
                 print(f"failed: {error}", file=log)
+        buckets.upload(folder.run(point))
         result = f"FAILED: {error}" if error else _result(folder.run(point))
         _log.info("[%d/%d] %s: %s", len(errors), len(points), point.name, result)
     return errors

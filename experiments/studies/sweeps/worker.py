@@ -22,7 +22,7 @@ def do(job: Job) -> Job:
     from turnax.experiments.core.errors import USER_CODE_ERRORS, UserError, describe
     from turnax.experiments.core.plugins import forget_plugins
     from turnax.experiments.runs.sources import check_unchanged, find_sources
-    from turnax.experiments.training.loop import check, train
+    from turnax.experiments.training.run import check, train
 
     forget_plugins()  # or one point could change the next one's results
     try:

@@ -6,13 +6,14 @@ import numpy as np
 
 from turnax.algos.trajectory import Trajectory
 from turnax.experiments.config.schema import Config
-from turnax.experiments.core.devices import Devices, replicate
+from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.metrics import Metrics
+from turnax.experiments.core.placement import place
 from turnax.experiments.inference.scoring import Scorer
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.models.model import Model
-from turnax.experiments.models.weights import fingerprint
+from turnax.experiments.models.weights import by_layer, fingerprint
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import trained_policy
 from turnax.experiments.training.judge.verdicts import VerdictScorer, prompt_of, quality
@@ -35,7 +36,7 @@ class Judge:
                 f"the judge {own.name} has another tokenizer or template than the policy"
             )
         self.checksum = int(fingerprint(variables)[:15], 16)
-        self._chat, self._variables = model.chat, replicate(variables, devices)
+        self._chat, self._variables = model.chat, place(by_layer(variables), devices, config.shard)
         arch = on_devices(model, config, devices).arch
         self._scorer = Scorer(arch, devices, config.micro_batch_tokens)
 

@@ -1,11 +1,14 @@
 """The points at which optional features attach to the RL step. `RLStage` lists those in use."""
 
 import functools
+from collections.abc import Callable
 
 from turnax.experiments.config.schema import RLConfig
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.training.rl.batches import Batch
 from turnax.experiments.training.rl.state import RLState
+
+Update = Callable[[RLState], tuple[RLState, Metrics]]
 
 
 class Hook:
@@ -24,6 +27,9 @@ class Hook:
         self, state: RLState, batch: Batch, step: int
     ) -> tuple[RLState, Batch, Metrics]:
         return state, batch, {}
+
+    def around_update(self, step: int, update: Update, state: RLState) -> tuple[RLState, Metrics]:
+        return update(state)
 
 
 class Hooks(list[Hook]):
@@ -52,6 +58,11 @@ class Hooks(list[Hook]):
             state, batch, more = hook.before_update(state, batch, step)
             metrics |= more
         return state, batch, metrics
+
+    def around_update(self, step: int, update: Update, state: RLState) -> tuple[RLState, Metrics]:
+        for hook in self:
+            update = functools.partial(hook.around_update, step, update)
+        return update(state)
 
 
 def starts_phase(config: RLConfig, step: int) -> bool:

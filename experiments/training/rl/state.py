@@ -4,12 +4,12 @@ import dataclasses
 import json
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from turnax.algos.curriculum import CurriculumState
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.policy.value_head import VALUE_HEAD
+from turnax.algos.trajectory import Trajectory
 from turnax.experiments.training.stage import StageState
 
 Evolved = dict[int, Any]  # tasks, by the index of the one that each replaces
@@ -26,10 +26,22 @@ class RLState(StageState):
     evolved: Evolved | None = None
     replay: dict[str, np.ndarray] | None = None
     selector: np.ndarray | None = None  # the state of a user's task selector, as bytes
+    pending: np.ndarray | None = None  # the next step's episodes under `rl.lag`, as bytes
+
+    def having_sampled(self, episodes: Trajectory) -> Self:
+        count, tokens = len(episodes.task), int((episodes.turn >= 0).sum())
+        return dataclasses.replace(
+            self, sampled=(self.sampled[0] + count, self.sampled[1] + tokens)
+        )
+
+    def weights(self) -> Any:
+        return self.train, self.reference, self.anchor
 
     def arrays(self) -> dict[str, Any]:
         arrays = {**self.curriculum._asdict(), "played": np.array(self.sampled, np.int64)}
-        optional = {name: getattr(self, name) for name in ("anchor", "replay", "selector")}
+        optional = {
+            name: getattr(self, name) for name in ("anchor", "replay", "selector", "pending")
+        }
         optional[VALUE_HEAD] = self.train.trained.get(VALUE_HEAD)  # which is no part of the policy
         arrays |= {name: value for name, value in optional.items() if value is not None}
         if self.evolved is not None:
@@ -38,12 +50,11 @@ class RLState(StageState):
         return super().arrays() | arrays
 
     def restored(self, arrays: dict[str, Any], stage: str) -> Self:
-        trained = dict(self.train.trained)
-        if head := trained.get(VALUE_HEAD):
-            trained[VALUE_HEAD] = jax.device_put(arrays[VALUE_HEAD], head["weight"].sharding)
+        head = {VALUE_HEAD: arrays[VALUE_HEAD]} if VALUE_HEAD in arrays else {}
         return dataclasses.replace(
             super().restored(arrays, stage),
-            train=self.train._replace(trained=trained),
+            train=self.train._replace(trained=self.train.trained | head),
+            pending=arrays.get("pending"),
             selector=arrays.get("selector"),
             curriculum=CurriculumState(arrays["passes"], arrays["trials"]),
             sampled=tuple(arrays["played"].tolist()),

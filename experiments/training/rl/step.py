@@ -1,6 +1,7 @@
 """The RL step: choose tasks, roll out, score, compute advantages, update, record."""
 
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -18,6 +19,7 @@ from turnax.experiments.training.rl.curriculum import (
 )
 from turnax.experiments.training.rl.evolution.pool import EvolveTasks
 from turnax.experiments.training.rl.hooks import Hook, Hooks
+from turnax.experiments.training.rl.lag import SampleAhead, pending_episodes
 from turnax.experiments.training.rl.metrics import summarise_rollouts
 from turnax.experiments.training.rl.replay import Replay
 from turnax.experiments.training.rl.resampling import Resample
@@ -39,6 +41,7 @@ class RLStage:
             config.curriculum.mode == "probe" and ProbeTasks(trainer),
             config.algo.resample and Resample(config, self.collect),
             config.replay.episodes and Replay(context),
+            config.rl.lag and SampleAhead(trainer, self._selector),
         ]
         self._hooks = Hooks([hook for hook in optional if hook])
 
@@ -57,7 +60,9 @@ class RLStage:
 
         metrics["train/groups_with_signal"] = groups_with_signal(batch, size)
         state, batch, added = self._hooks.before_update(state, batch, step)
-        state, update = trainer.update(state, batch, step, mastered_share(first_batch, size))
+        mastered = mastered_share(first_batch, size)
+        learn = partial(trainer.update, batch=batch, step=step, mastered=mastered)
+        state, update = self._hooks.around_update(step, learn, state)
 
         groups, summary = summarise_rollouts(
             trainer.context, episodes, first_batch, state.evolved or {}
@@ -75,8 +80,11 @@ class RLStage:
         `draw` counts the extra batches that resampling has asked for in this step.
         """
         trainer, again = self._trainer, ["again"] * draw
-        state, tasks, chosen = choose_tasks(self._config, self._selector, state, step, again)
-        state, episodes = trainer.roll_out(state, tasks, step, [*again, "batch"])
+        if not draw and (episodes := pending_episodes(state)):
+            state, chosen = state.having_sampled(episodes), Metrics()
+        else:
+            state, tasks, chosen = choose_tasks(self._config, self._selector, state, step, again)
+            state, episodes = trainer.roll_out(state, tasks, step, [*again, "batch"])
         scored = trainer.context.score(episodes)
         state = update_pass_rates(self._config, state, scored, is_first_draw=not draw)
         batch, estimated = trainer.advantages(state, scored, [step, *again])

@@ -3,7 +3,6 @@
 import numpy as np
 
 from turnax.experiments.config.schema import PolicyConfig
-from turnax.experiments.core.devices import replicate
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.inference.scoring import Rows, Scorer
 from turnax.experiments.models.compute import on_devices
@@ -29,7 +28,7 @@ class Teacher:
                 f"episode may have {context.context_tokens}. Lower rollout.max_tokens."
             )
         self.checksum = int(fingerprint(variables)[:15], 16)
-        self._variables = replicate(variables, devices)
+        self._variables = context.place(variables)
         arch = on_devices(model, config, devices).arch
         self._scorer = Scorer(arch, devices, config.micro_batch_tokens)
 

@@ -16,7 +16,7 @@ from turnax.algos.policy.value_head import init_value_head
 from turnax.algos.trajectory import Trajectory
 from turnax.algos.update import TrainState
 from turnax.experiments.config.schema import Config
-from turnax.experiments.core.devices import choose_devices, replicate
+from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.metrics import Metrics, prefixed
 from turnax.experiments.evaluation.metrics import success_metrics
@@ -46,16 +46,17 @@ class Trainer:
 
     def init(self, weights: Variables) -> RLState:
         """The first state of a loop that starts from these weights, which it leaves intact."""
-        trained, frozen = split_weights(copy_weights(replicate(weights, self.context.devices)))
+        trained, frozen = split_weights(self.context.place(weights))
+        trained = copy_weights(trained)
         reference = copy_weights(trained) if self.needs_reference else None
         state = self.state_of(TrainState(trained, frozen, None), reference)
-        opt_state = replicate(fresh_optimizer_state(state.train.trained), self.context.devices)
+        opt_state = self.context.place(fresh_optimizer_state(state.train.trained))
         return replace(state, train=state.train._replace(opt_state=opt_state))
 
     def state_of(self, train: TrainState, reference: Variables | None) -> RLState:
         context = self.context
         if self._advantage.part.takes("values"):
-            head = replicate(init_value_head(context.model.arch), context.devices)
+            head = context.place(init_value_head(context.model.arch))
             train = train._replace(trained=train.trained | head)
         models = [model.checksum for model in (context.judge, self._advantage.teacher) if model]
         return RLState(
@@ -77,11 +78,23 @@ class Trainer:
 
         Any `proposals` are new tasks, which stand in for those at these indices.
         """
+        request = self.request(state, tasks, step, seed, proposals)
+        episodes = self.context.rollouts(state.train.variables, request)
+        return state.having_sampled(episodes), episodes
+
+    def request(
+        self,
+        state: RLState,
+        tasks: ArrayLike,
+        step: int,
+        seed: int | Sequence[int | str] = ("batch",),
+        proposals: Sequence[Any] = (),
+    ) -> RolloutRequest:
         config, tasks = self.config.rl, np.asarray(tasks)
         is_list = tasks.ndim == 1 and tasks.size and tasks.dtype.kind in "iu"
         if not (is_list and 0 <= tasks.min() <= tasks.max() < self.num_tasks):
             raise UserError(f"tasks must be a list of whole numbers from 0 to {self.num_tasks - 1}")
-        request = RolloutRequest(
+        return RolloutRequest(
             split="train",
             tasks=tasks,
             group_size=config.group_size,
@@ -94,10 +107,6 @@ class Trainer:
             task_overrides=proposals
             or [(state.evolved or {}).get(task) for task in tasks.tolist()],
         )
-        episodes = self.context.rollouts(state.train.variables, request)
-        spent = len(episodes.task), int((episodes.turn >= 0).sum())
-        sampled = state.sampled[0] + spent[0], state.sampled[1] + spent[1]
-        return replace(state, sampled=sampled), episodes
 
     def advantages(
         self, state: RLState, episodes: Trajectory, seed: Sequence[int | str] = ()

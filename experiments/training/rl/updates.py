@@ -10,7 +10,6 @@ from turnax.algos.policy.value_head import VALUE_HEAD
 from turnax.algos.update import Optimizer, TrainState
 from turnax.experiments.config.schema import RLConfig
 from turnax.experiments.core import seeding
-from turnax.experiments.core.devices import replicate
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.inference.scoring import Rows, rows_of
@@ -101,9 +100,8 @@ class PolicyUpdater:
         targets: dict[str, Any] = {
             "old_logp": score(state.variables, minibatches[int(config.epochs == 1) :])
         }
-        if anchor is not None:  # after a resume, it is still in host memory
-            weights = state.frozen | replicate(anchor, learner.devices)
-            targets["ref_logp"] = score(weights, minibatches)
+        if anchor is not None:
+            targets["ref_logp"] = score(state.frozen | anchor, minibatches)
         return rows._replace(targets=rows.targets._replace(**targets))
 
 

@@ -9,7 +9,7 @@ from support.models import relative_error
 from turnax.algos.policy.architecture import ComputeConfig
 from turnax.algos.policy.attention import KV, View, attend, empty_pool, written
 from turnax.algos.policy.fused_attention import KERNELS, attend_fused
-from turnax.algos.policy.matmul import matmul
+from turnax.algos.policy.matmul import linear, matmul
 
 BLOCKS, TOKENS, HEADS, KV_HEADS, D, LISTED = 5, 7, 4, 2, 8, 23
 RNG = np.random.default_rng(0)
@@ -23,18 +23,19 @@ def random_view():
     own = np.arange(BLOCKS * TOKENS).reshape(BLOCKS, TOKENS)
     others = [RNG.permutation(np.setdiff1d(own, block))[: LISTED - TOKENS] for block in own]
     visible = (RNG.random((BLOCKS, TOKENS, LISTED)) < 0.5) & (np.arange(LISTED) < 17)
-    return View(jnp.hstack([own, np.array(others)]), visible | jnp.eye(TOKENS, LISTED, dtype=bool))
+    visible |= np.eye(TOKENS, LISTED, dtype=bool)
+    return View(jnp.hstack([own, np.array(others)]), jnp.array(visible), jnp.array(own % 17 - 3))
 
 
 VIEW = random_view()
 
 
 def plain(queries, pool, view, prefix, compute):
-    def block(q, slots, visible):
+    def block(q, slots, visible, start):
         k, v = (x[:, slots] for x in pool)
         if prefix is not None:
             k, v = jnp.hstack([k, prefix.keys]), jnp.hstack([v, prefix.values])
-            visible = jnp.hstack([visible, jnp.ones((TOKENS, prefix.keys.shape[1]), bool)])
+            visible = jnp.hstack([visible, jnp.arange(prefix.keys.shape[1]) >= start[:, None]])
         k, v = (jnp.repeat(x, HEADS // KV_HEADS, axis=0) for x in (k, v))
         scores = jnp.where(visible, jnp.einsum("qhd,hkd->hqk", q, k) / D**0.5, -jnp.inf)
         return jnp.einsum("hqk,hkd->qhd", jax.nn.softmax(scores), v)
@@ -85,3 +86,11 @@ def test_writing_to_the_cache_needs_no_copy_of_it(dtype):
     pool, new = empty_pool((2, 10_000, 8), dtype), KV(*np.ones((2, 2, 3, 8), np.float32))
     write = jax.jit(written, donate_argnums=0).lower(pool, np.arange(3), new).compile()
     assert write.memory_analysis().temp_size_in_bytes < pool.keys.nbytes / 10
+
+
+def test_a_large_frozen_weight_is_converted_in_pieces():
+    rng = np.random.default_rng(0)
+    x, weight = rng.random((3, 1024), np.float32), rng.random((7001, 1024)).astype(jnp.bfloat16)
+    product = jax.jit(linear, static_argnums=2).lower(x, weight, "float32").compile()
+    assert relative_error(product(x, weight), x @ weight.astype(np.float32).T) < 1e-6
+    assert product.memory_analysis().temp_size_in_bytes < 4 * weight.size / 3

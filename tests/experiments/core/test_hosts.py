@@ -12,11 +12,11 @@ import pytest
 
 from support.models import relative_error
 from support.runs import TOY, TOYS, TURNAX, reproducible
-from turnax.experiments import evaluate, load_config, train
+from turnax.algos.policy.initialization import weight_shapes
+from turnax.experiments import evaluate, load_config, read_metrics, train
 from turnax.experiments.core import hosts
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
-from turnax.experiments.runs.policies import trained_policy
 from turnax.experiments.training.stage import fresh_optimizer_state
 from turnax.scripts.cli import main
 
@@ -24,12 +24,12 @@ RUN = ["game", f"env={TOYS}:Mortal", *TOY, "steps=4", "sft.steps=0", "checkpoint
 RUN += ["rl.tasks=3", "rl.minibatches=1", "eval.tasks=1"]  # shares of 1 and 2, and of 1 and none
 
 
-def on_two_hosts(out, second=(), environment=None):
+def on_two_hosts(out, second=(), environment=None, both=()):
     """Gives each host's exit status and output."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--hosts", "2"]
-    command = [*TURNAX, "train", *RUN, "--out", out, *cluster, "--host-index"]
+    command = [*TURNAX, "train", *RUN, *both, "--out", out, *cluster, "--host-index"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     processes = [
         subprocess.Popen([*command, "0"], **options),
@@ -45,7 +45,7 @@ def on_two_hosts(out, second=(), environment=None):
 
 def gradients(run):
     """Adam's first moment: a weighted sum of every step's gradient."""
-    like = jax.eval_shape(fresh_optimizer_state, trained_policy(RunFolder(run))[1])
+    like = jax.eval_shape(fresh_optimizer_state, weight_shapes(RunFolder(run).model().arch))
     return optax.tree.get(Checkpoints(run, ["rl"]).read(Position("rl", 4), "optimizer", like), "mu")
 
 
@@ -57,8 +57,15 @@ def test_two_hosts_train_what_one_does_and_resume_after_one_is_killed(tmp_path, 
     assert "Start them all again to resume" in outputs[0]
     assert [row["step"] for row in reproducible(two)] == [0, 1, 2]
 
-    codes, outputs = on_two_hosts(two)
+    # Sharded from here on. A signal to one host stops both, with nothing lost.
+    sharded = {"both": ["shard=true", "checkpoint_every=9"]}
+    codes, outputs = on_two_hosts(two, environment={"TERMINATE_AT": "3"}, **sharded)
+    assert codes == [143, 143], outputs
+    assert all("after saving rl-3" in output for output in outputs)
+    codes, outputs = on_two_hosts(two, **sharded)
     assert codes == [0, 0], outputs
+    held = [row["system/state_gb_per_device"] for row in read_metrics(two)]
+    assert held[-1] < 0.51 * held[1]
     assert ["rl step 4: success" in output for output in outputs] == [True, False]
     assert len(RunFolder(two).info()["devices"]) == 2
     assert not list(tmp_path.glob("compiled/*"))  # a resume that loaded from it could hang

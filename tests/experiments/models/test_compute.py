@@ -7,19 +7,23 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec
 
 from support.runs import context_and_weights, quick_config
 from turnax.algos import update
 from turnax.algos.policy import decoding
 from turnax.algos.policy.fused_attention import KERNELS
-from turnax.experiments.core.devices import mesh
+from turnax.experiments.core.placement import place
+from turnax.experiments.inference import model_runner
 from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.models import compute
+from turnax.experiments.models.memory import rows_that_fit, tokens_that_fit
 from turnax.experiments.rollout import compiled
 from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.training.learner import Learner
 from turnax.experiments.training.parts import policy_objective
 from turnax.experiments.training.stage import fresh_optimizer_state
+
+TWO = tuple(jax.devices()[:2])
 
 
 @pytest.fixture(scope="module")
@@ -48,24 +52,22 @@ def lower(request, game, monkeypatch):
     return run
 
 
-def test_the_update_lowers(game, lower):
+@pytest.mark.parametrize("shard", [False, True])
+def test_the_update_lowers(game, lower, shard):
     (context, variables), tokens = game, np.arange(80, dtype=np.int32).reshape(2, 40)
     zeros, turn = np.zeros(tokens.shape, np.float32), tokens % 2 - 1
     rows = trained_rows(context.tokenized.prefix, tokens, turn, old_logp=zeros, advantages=zeros)
     objective, _ = policy_objective(context.config, context.limits, "float32")
-    state = update.TrainState(variables, {}, jax.device_get(fresh_optimizer_state(variables)))
+    state = place(update.TrainState(variables, {}, fresh_optimizer_state(variables)), TWO, shard)
 
     def step(arch, *args):
-        def on_device(state, batch, *rest):
-            return update.update(arch, state, jax.tree.map(lambda x: x[0], batch), *rest)
+        program, arguments = Learner(arch, TWO, 128)._program(*args)
+        return program(*arguments)
 
-        whole, split = PartitionSpec(), PartitionSpec(update.AXIS)
-        specs = {"in_specs": (whole, split, whole, whole), "out_specs": whole, "check_vma": False}
-        return jax.shard_map(on_device, mesh=mesh(context.learner.devices), **specs)(*args)
-
-    batch = context.learner.batch(rows, 1.0)
+    batch = Learner(context.model.arch, TWO, 128).batch(rows, 1.0)
     platform, text = lower(step, state, batch, objective, update.Optimizer(1e-3))
     assert ("tpu_custom_call" in text) == (platform == "tpu")
+    assert bool(re.search(r"all_gather.*xbf16>", text)) == ("reduce_scatter" in text) == shard
 
 
 def test_compiled_rollouts_lower(game, lower):
@@ -74,17 +76,22 @@ def test_compiled_rollouts_lower(game, lower):
     lower(lambda arch, *args: compiled.run_episodes(arch, context.limits, *args), *shared, *rows)
 
 
-def test_hosted_rollouts_lower(game, lower):
+@pytest.mark.parametrize("shard", [False, True])
+def test_hosted_rollouts_lower(game, lower, shard):
     def next_token(arch, variables, prefix, blocks, noise):
-        layers = decoding.unstack_layers(arch, variables, prefix)
-        weights = decoding.with_layers(arch, variables, layers)
-        cache = decoding.empty_cache(arch, 64)
-        hidden, _ = decoding.extend(decoding.forward_fns(arch), weights, cache, blocks)
-        return decoding.next_token(arch, weights.unembedding, 1.0, hidden, noise)
+        programs = model_runner._compiled(arch, TWO)
+        unstacked, cache = decoding.unstack_layers(arch, variables), programs.empty_cache(64)
+        weights = decoding.sampler_weights(
+            arch, unstacked, programs.prefill_prefix(variables, prefix)
+        )
+        hidden, _ = decoding.extend(programs.forward, weights, cache, blocks)
+        return programs.next_token(weights.unembedding, 1.0, hidden, noise, np.arange(4) % 2)
 
     blocks = decoding.Blocks(*(np.ones(shape, np.int32) for shape in [(4, 600), 4, (4, 8), 4]))
-    _, text = lower(next_token, game[1], game[0].tokenized.prefix, blocks, np.zeros(4, np.float32))
-    assert "tpu_custom_call" not in text  # on several devices, JAX would refuse it in a plain jit
+    inputs = game[0].tokenized.prefix, blocks, np.zeros(4, np.float32)
+    _, text = lower(next_token, place(game[1], TWO, shard), *inputs)
+    assert "tpu_custom_call" not in text
+    assert ("all_to_all" in text) == shard
 
 
 @pytest.mark.parametrize(
@@ -116,3 +123,19 @@ def test_a_kernel_is_used_only_if_it_passes_a_trial(game, monkeypatch, caplog, k
     how = compute.choose_compute(game[0].model.arch, "bfloat16", jax.devices("cpu")[0])
     assert how.fused_attention == (None if warning else "cudnn")
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_the_defaults_follow_an_accelerators_memory(game, monkeypatch):
+    sizes = {"layers": 28, "width": 3584, "mlp_width": 18944, "heads": 28, "kv_heads": 4}
+    arch = dataclasses.replace(game[0].model.arch, **sizes, head_dim=128, lora_rank=16)
+    model, config = (
+        dataclasses.replace(game[0].model, arch=arch),
+        quick_config("precision=bfloat16"),
+    )
+
+    def defaults(gb):
+        monkeypatch.setattr(compute, "memory_limit", lambda _: gb * 10**9)
+        arch = compute.on_devices(model, config, TWO[:1], trains=True).arch
+        return rows_that_fit(arch, 4096, TWO[:1]), tokens_that_fit(arch)
+
+    assert [defaults(gb) for gb in (18, 24, 60)] == [(5, 1024), (14, 2048), (65, 4096)]

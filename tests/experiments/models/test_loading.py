@@ -9,6 +9,7 @@ from support.models import relative_error, write_model
 from support.runs import toy_config
 from turnax.experiments import UserError, train
 from turnax.experiments.config.schema import PolicyConfig
+from turnax.experiments.models.weights import trainable
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import load_pretrained, trained_policy
 
@@ -70,7 +71,7 @@ def test_bfloat16_weights_move_at_a_learning_rate_of_1e_minus_6(tmp_path):
     config = toy_config("Ascii", f"policy={file.parent}", "rl.learning_rate=1e-6", "steps=1")
     train(config, tmp_path / "run", progress=False)
     before, after = (
-        variables["params"]["layers"]["up_proj"]["weight"]
+        np.float32(trainable(variables)["params"]["layers"]["up_proj"]["weight"])
         for _, variables in (load(file.parent), trained_policy(RunFolder(tmp_path / "run")))
     )
     assert np.median(np.abs(after - before)) == pytest.approx(1e-6, rel=0.1)

@@ -1,6 +1,8 @@
 """Against transformers' own models. These need the `parity` extra, and download SmolLM2."""
 
+import copy
 import importlib.util
+import json
 import os
 
 import jax
@@ -12,6 +14,7 @@ from support.runs import context_and_weights, demonstration, toy_config
 from turnax.algos.policy.transformer import causal, forward, unembedding
 from turnax.experiments import export, load_config, train
 from turnax.experiments.config.schema import PolicyConfig
+from turnax.experiments.runs.export import write_model
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import load_pretrained, trained_policy
 
@@ -29,6 +32,19 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 320}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+GEMMA = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 5000.0},
+    },
+}
 TOKENS = np.random.default_rng(0).integers(256, size=90)
 
 
@@ -39,6 +55,7 @@ def gap_to_transformers(source, model, variables, tokens=TOKENS):
     theirs = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
         expected = theirs(torch.tensor(tokens[None])).logits[0].numpy()
+    variables = jax.tree.map(np.asarray, variables)
     hidden, _ = jax.jit(forward, static_argnums=0)(model.arch, variables, causal(tokens))
     assert expected.std() > 0.1
     return np.abs(hidden[0] @ unembedding(model.arch, variables).T - expected).max()
@@ -49,24 +66,47 @@ def gap_to_transformers(source, model, variables, tokens=TOKENS):
     [
         ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
         ("qwen2", {"tie_word_embeddings": True}),
-        ("qwen3", {"head_dim": 16}),
+        ("qwen3", {"head_dim": 16} | QWEN_WINDOW),
+        ("mistral", {"sliding_window": 20, "head_dim": 12}),
+        ("mistral", {"sliding_window": None}),
+        ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9}),
+        ("gemma3_text", GEMMA),
     ],
 )
-def test_logits_of_small_random_models(tmp_path, family, options):
-    import torch
+def test_logits_of_small_random_models_and_of_their_exports(tmp_path, family, options):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 320}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    theirs = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **sizes, **heads, **options)
-    )
+    config = AutoConfig.for_model(family, **SIZES, **options)
+    save_random(AutoModelForCausalLM.from_config(config), tmp_path / "model")
+    ours = load_pretrained(PolicyConfig(name=str(tmp_path / "model")))
+    write_model(*ours, tmp_path / "export")
+    assert all(gap_to_transformers(tmp_path / x, *ours) < 1e-3 for x in ("model", "export"))
+
+
+def save_random(theirs, folder):
+    import torch
+
     torch.manual_seed(0)
     for name, weight in theirs.named_parameters():
         torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
-    theirs.save_pretrained(tmp_path)
-    write_tokenizer(tmp_path)
-    assert gap_to_transformers(tmp_path, *load_pretrained(PolicyConfig(name=str(tmp_path)))) < 1e-3
+    theirs.save_pretrained(folder)
+    write_tokenizer(folder)
+
+
+def test_the_text_model_inside_a_gemma_that_sees_with_a_config_of_transformers_4(tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision |= {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+    old = {"sliding_window_pattern": 2, "rope_local_base_freq": 50.0, "rope_theta": 900.0}
+    old |= SIZES | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window": 20}
+    parts = {"text_config": old, "vision_config": vision, "mm_tokens_per_image": 4}
+    config = AutoConfig.for_model("gemma3", **copy.deepcopy(parts))
+    save_random(AutoModelForCausalLM.from_config(config), tmp_path / "model")
+    (tmp_path / "model/config.json").write_text(json.dumps(parts | {"model_type": "gemma3"}))
+    ours = load_pretrained(PolicyConfig(name=str(tmp_path / "model")))
+    write_model(*ours, tmp_path / "export")
+    assert all(gap_to_transformers(tmp_path / x, *ours) < 1e-3 for x in ("model", "export"))
 
 
 def test_smollm_logits_and_template_on_an_episode_of_the_game():

@@ -1,7 +1,9 @@
 """A turn through each family's chat template, and back."""
 
+import datetime
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -209,3 +211,9 @@ def test_a_head_beside_tied_embeddings_is_read_as_transformers_reads_it(tmp_path
 
     theirs = AutoModelForCausalLM.from_pretrained(folder)
     np.testing.assert_array_equal(head, theirs.lm_head.weight.detach())
+
+
+def test_several_results_follow_one_turn_and_no_template_sees_the_real_date(model):
+    chat, results = model.chat, [say("tool", "rain"), say("tool", "wind")]
+    assert re.search("rain.*wind", text(chat, chat.between(chat.end_id, results)), re.S)
+    assert str(datetime.date.today().year) not in text(chat, chat.opening([say("user", "Hi")], ()))

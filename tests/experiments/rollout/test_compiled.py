@@ -4,7 +4,7 @@ import pytest
 
 from support.runs import context_and_weights, quick_config
 from turnax.algos.trajectory import End
-from turnax.experiments.core.devices import replicate
+from turnax.experiments.core.placement import place
 from turnax.experiments.rollout.compiled import CompiledRollouts
 from turnax.experiments.rollout.hosted import HostedRollouts
 from turnax.experiments.rollout.request import RolloutRequest
@@ -16,7 +16,7 @@ REQUEST = RolloutRequest("train", np.arange(14) % 13, 8, 1.3, (0,))
 
 def play(run, *overrides):
     context, _ = context_and_weights(quick_config(*overrides))
-    variables = replicate(trained_policy(RunFolder(run))[1], context.learner.devices)
+    variables = place(trained_policy(RunFolder(run))[1], context.learner.devices)
     return type(context.rollouts), context.rollouts(variables, REQUEST)
 
 

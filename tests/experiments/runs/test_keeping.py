@@ -190,8 +190,8 @@ def test_a_url_is_not_taken_for_a_folder(finished, tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     words = [str(finished) if word == "RUN" else word for word in command]
-    assert main([*words, "gs://bucket/run"]) == 2
-    assert "gs://" in capsys.readouterr().err
+    assert main([*words, "ftp://bucket/run"]) == 2
+    assert "ftp://" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 import time
 
@@ -157,3 +158,14 @@ def test_a_retry_after_an_early_failure_stores_the_model_that_it_trains(tmp_path
     monkeypatch.setattr(env, "system_prompt", "A new prompt.", raising=False)
     train(toy_config("NoVerdict", "steps=0"), tmp_path, progress=False)
     assert "A new prompt." in (tmp_path / "model/tokenizer.json").read_text("utf-8")
+
+
+def test_sigterm_saves_the_step_that_it_came_in(tmp_path, monkeypatch):
+    config, handler = toy_config("Mortal", "steps=3", "monitor.tasks=0"), signal.getsignal(15)
+    train(config, tmp_path / "whole", progress=False)
+    monkeypatch.setenv("TERMINATE_AT", "2")
+    with pytest.raises(KeyboardInterrupt, match="after saving rl-2"):
+        train(config, tmp_path / "cut", progress=False)
+    assert signal.getsignal(15) == handler
+    train(config, tmp_path / "cut", progress=False)  # which would stop again if it repeated step 2
+    assert reproducible(tmp_path / "cut") == reproducible(tmp_path / "whole")

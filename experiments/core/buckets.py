@@ -1,0 +1,206 @@
+"""Folders in Google Cloud Storage and S3, through fsspec.
+
+The work happens in a local copy, since buckets cannot rename, append or lock. A checkpoint is many
+objects, so a marker stands beside it while it is being uploaded or deleted, and hides it.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, ParamSpec, TypeVar
+
+from turnax.experiments.core.errors import UserError, describe, needing_extra
+from turnax.experiments.core.files import PARTIAL, local_path
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_URL = re.compile(r"(gs|s3)://+(.*?)/*")
+_CHECKPOINT = re.compile(r".*/checkpoints/\w+-\d+(?=/)")
+_OWNER = ".turnax.lock"  # locally a lock, which is never copied. In a bucket, the writer's token
+_copies: list["_LocalCopy"] = []
+
+
+@contextlib.contextmanager
+def local(place: str | Path, *, with_weights: bool = True) -> Iterator[Path]:
+    """A path as it is, or a copy of what a URL holds. What changes there is uploaded at the end."""
+    if not (url := _URL.fullmatch(str(place))):
+        yield local_path(place)
+        return
+    with tempfile.TemporaryDirectory(prefix="turnax-") as folder:
+        copy = _LocalCopy(url[1], url[2], Path(folder).resolve())
+        copy.download(with_weights)
+        _copies.append(copy)
+        try:
+            yield copy.path
+        except BaseException as error:
+            if isinstance(error, UserError):
+                error.args = (str(error).replace(str(copy.path), copy.url),)
+            with contextlib.suppress(UserError):  # the first error says more
+                copy.upload(copy.path)
+            raise
+        else:
+            copy.upload(copy.path)
+        finally:
+            _copies.remove(copy)
+
+
+def taking_urls(
+    *names: str, with_weights: bool = True
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Lets these parameters of a function be URLs. Its result names them as they were given."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            with contextlib.ExitStack() as stack:
+
+                def copied(value: Any) -> Any:
+                    if isinstance(value, list | tuple):
+                        return list(map(copied, value))
+                    if not _URL.fullmatch(str(value)):
+                        return value
+                    return stack.enter_context(local(value, with_weights=with_weights))
+
+                for name in bound.arguments.keys() & names:
+                    bound.arguments[name] = copied(bound.arguments[name])
+                result: T = _with_urls(function(*bound.args, **bound.kwargs))
+                return result
+
+        return call
+
+    return decorate
+
+
+def upload(path: Path) -> None:
+    """Uploads what has changed under `path`, if that is in a local copy."""
+    if copy := _copy_of(path):
+        copy.upload(path)
+
+
+def take_over(path: Path) -> None:
+    """Makes this process the only writer of a URL. An earlier one stops at its next upload."""
+    if (copy := _copy_of(path)) and copy.path == path:
+        copy.take_over()
+
+
+def _copy_of(path: Path) -> "_LocalCopy | None":
+    return next((copy for copy in _copies if path.is_relative_to(copy.path)), None)
+
+
+def _with_urls(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _with_urls(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_with_urls, value))
+    if isinstance(value, str | Path) and (copy := _copy_of(Path(value))):
+        return str(value).replace(str(copy.path), copy.url)
+    return value
+
+
+class _LocalCopy:
+    """A key is an object's full name, from the bucket's on. Its copy is at `root / key`."""
+
+    def __init__(self, scheme: str, key: str, root: Path) -> None:
+        self.url, self.path, self._key, self._root = f"{scheme}://{key}", root / key, key, root
+        if not key or {"", ".", ".."} & set(key.split("/")):
+            raise UserError(f"{self.url} is not of the form {scheme}://BUCKET/FOLDER")
+        with needing_extra({"gs": "gcs"}.get(scheme, scheme), f"{scheme}://"):
+            import fsspec
+
+            kind = fsspec.get_filesystem_class(scheme)
+        with self._reaching():
+            self._fs = kind(use_listings_cache=False)
+        self._uploaded: dict[str, tuple[int, int]] = {}
+        self._abandoned: set[str] = set()
+        self._token: bytes | None = None
+
+    def download(self, with_weights: bool) -> None:
+        with self._reaching():
+            if not self._fs.exists(bucket := self._key.partition("/")[0]):
+                raise FileNotFoundError(f"there is no bucket {bucket!r}, or no access to it")
+            found = {key for key in self._fs.find(self._key) if not key.endswith(("/", _OWNER))}
+            markers = {key for key in found if key.endswith(PARTIAL)}
+            self._abandoned = markers | {k for k in found if _checkpoint(k) + PARTIAL in markers}
+            keys = [
+                key
+                for key in sorted(found - self._abandoned)
+                if ".." not in key.split("/")
+                and (with_weights or _checkpoint(key) in ("", key.rpartition("/")[0]))
+            ]
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if keys:
+                self._fs.get(keys, [str(self._root / key) for key in keys])
+        self._uploaded = self._scan(self.path)
+
+    def take_over(self) -> None:
+        with self._reaching():
+            self._token = secrets.token_hex().encode()
+            self._fs.pipe_file(f"{self._key}/{_OWNER}", self._token)
+
+    def upload(self, path: Path) -> None:
+        now, start = self._scan(path), PurePosixPath(path.relative_to(self._root))
+        changed = {key for key in now if now[key] != self._uploaded.get(key)}
+        gone = {k for k in self._uploaded.keys() - now if PurePosixPath(k).is_relative_to(start)}
+        if not (changed or gone):
+            return
+        with self._reaching():
+            if self._token and self._fs.cat_file(f"{self._key}/{_OWNER}") != self._token:
+                raise UserError(f"another run has taken over {self.url}, so this one stops")
+            stale = {k for k in self._abandoned if PurePosixPath(k).is_relative_to(start)}
+            if self._token or path != self.path:
+                for key in sorted(stale, key=lambda key: key.endswith(PARTIAL)):
+                    self._fs.rm_file(key)
+                self._abandoned -= stale
+            # New checkpoints come after the files that they need, and before any is deleted.
+            for keys in _by_checkpoint(changed):
+                with self._hidden(keys):
+                    self._fs.put([str(self._root / key) for key in keys], keys)
+                self._uploaded |= {key: now[key] for key in keys}
+            for keys in _by_checkpoint(gone):
+                with self._hidden(keys):
+                    for key in keys:
+                        self._fs.rm_file(key)
+                        del self._uploaded[key]
+
+    def _scan(self, path: Path) -> dict[str, tuple[int, int]]:
+        files = (x for x in [path, *path.rglob("*")] if x.is_file() and not x.is_symlink())
+        keys = {x.relative_to(self._root).as_posix(): x for x in files if x.name != _OWNER}
+        whole = {key: x.stat() for key, x in keys.items() if f"{PARTIAL}/" not in f"{key}/"}
+        return {key: (stat.st_size, stat.st_mtime_ns) for key, stat in whole.items()}
+
+    @contextlib.contextmanager
+    def _hidden(self, keys: list[str]) -> Iterator[None]:
+        """After a failure, the marker stays."""
+        if checkpoint := _checkpoint(keys[0]):
+            self._fs.pipe_file(checkpoint + PARTIAL, b"incomplete")
+        yield
+        if checkpoint:
+            self._fs.rm_file(checkpoint + PARTIAL)
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # the cloud libraries share no base class
+            raise UserError(f"cannot use {self.url}: {describe(error)}") from error
+
+
+def _checkpoint(key: str) -> str:
+    """The checkpoint that the object is in, if any."""
+    match = _CHECKPOINT.match(key)
+    return match[0] if match else ""
+
+
+def _by_checkpoint(keys: set[str]) -> list[list[str]]:
+    """First those outside any checkpoint."""
+    names = sorted(set(map(_checkpoint, keys)))
+    return [sorted(key for key in keys if _checkpoint(key) == name) for name in names]

@@ -1,0 +1,102 @@
+"""How a device's memory is shared out, and what to change when it is not enough.
+
+These are rough sums, for choosing defaults. `turnax memory` measures the compiled programs.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import jax
+
+from turnax.algos.packing import power_of_two
+from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.initialization import weight_shapes
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.devices import Devices, memory_limit, on_all_hosts
+from turnax.experiments.core.errors import UserError
+
+_FEWEST_TOKENS, _MOST_TOKENS = 512, 4096  # in a micro-batch, by default
+_OUT_OF_MEMORY = "RESOURCE_EXHAUSTED", "Out of memory"
+
+
+def least_bytes(arch: Architecture, config: Config, devices: int, trains: bool) -> int:
+    """What each device must hold, whatever the batch.
+
+    A frozen weight takes at least 2 bytes. One that trains takes 4, and so do its gradient, each
+    of Adam's moments and any reference.
+    """
+    shapes = weight_shapes(arch).items()
+    counts = {name: sum(x.size for x in jax.tree.leaves(tree)) for name, tree in shapes}
+    trained = counts.pop("lora" if arch.lora_rank else "params") if trains else 0
+    has_reference = config.rl.kl_coef > 0 and "rl" in config.plan
+    total = 2 * sum(counts.values()) + 4 * (4 + has_reference) * trained
+    return int(total // (devices if config.shard else 1))
+
+
+def spare_bytes(
+    arch: Architecture, config: Config, devices: int, limit: float, trains: bool
+) -> int:
+    """A third of what is left, which leaves room for the sampler's weights and for temporaries."""
+    limit = limit // 2**28 * 2**28  # hosts' limits differ a little
+    return int(max(limit - least_bytes(arch, config, devices, trains), limit / 16) / 3)
+
+
+def rows_that_fit(arch: Architecture, tokens: int, devices: Devices) -> int:
+    """The default of `rollout.parallel`: contexts of that length to keep in the KV cache."""
+    itemsize = 2 if arch.compute.dtype == "bfloat16" else 4
+    row_bytes = tokens * 2 * arch.layers * arch.kv_heads * arch.head_dim * itemsize
+    if arch.compute.spare_bytes:
+        return min(max(arch.spare_bytes // row_bytes, 1), 256) * len(devices)
+    return min(max(arch.spare_bytes // row_bytes, 4), 256 * len(devices))  # CPUs share one memory
+
+
+def tokens_that_fit(arch: Architecture) -> int:
+    """The default of `micro_batch_tokens`: each layer's input, and one layer's backward pass."""
+    token_bytes = 4 * (arch.layers * arch.width + 4 * arch.matmul_width)
+    fitting = power_of_two((arch.compute.spare_bytes or 0) // token_bytes + 1) // 2
+    return min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS)
+
+
+def device_bytes(devices: Devices) -> float:
+    """CPU devices share the machine's memory."""
+    own = memory_limit(devices[0])
+    return own or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(devices)
+
+
+def check_fits(arch: Architecture, config: Config, devices: Devices) -> None:
+    """Refuses a run whose state alone is too large, before any weight is read."""
+    needed = least_bytes(arch, config, len(on_all_hosts(devices)), any(config.plan.values()))
+    if needed > (limit := device_bytes(devices)):
+        raise UserError(
+            f"the weights and the optimiser need at least {needed / 1e9:.1f} GB on each device, "
+            f"which has {limit / 1e9:.1f} GB. {' '.join(state_advice(config))} "
+            "`turnax memory` shows what a config needs."
+        )
+
+
+def state_advice(config: Config) -> Iterator[str]:
+    yield "Add devices." if config.shard else "Set shard=true, with several devices."
+    if not config.policy.lora_rank:
+        yield "Set policy.lora_rank, to train adapters."
+        yield from ["Set rl.kl_coef=0, to drop the reference."] * (config.rl.kl_coef > 0)
+    yield from ["Set rl.lag=0."] * config.rl.lag
+
+
+ROLLOUT_ADVICE = "For rollouts, lower rollout.parallel or rollout.max_tokens."
+UPDATE_ADVICE = "For updates, lower micro_batch_tokens or rollout.max_tokens."
+
+
+@contextlib.contextmanager
+def naming_memory_errors(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        text = str(error)
+        if not (isinstance(error, MemoryError) or any(map(text.__contains__, _OUT_OF_MEMORY))):
+            raise
+        advice = " ".join([UPDATE_ADVICE, ROLLOUT_ADVICE, *state_advice(config)])
+        raise UserError(
+            f"out of memory ({text.partition(chr(10))[0][:160]}). {advice} "
+            "`turnax memory` shows what a config needs."
+        ) from error

@@ -1,0 +1,141 @@
+"""A run: checks its config, opens or resumes its folder, and takes its stages through the loop."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from turnax.algos.update import TrainState
+from turnax.experiments.config.advice import pointless_choices
+from turnax.experiments.config.loading import flatten, storable
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core import buckets, hosts
+from turnax.experiments.core.compilation_cache import compile_alike_on_cpu_hosts
+from turnax.experiments.core.devices import choose_devices
+from turnax.experiments.core.files import local_path, naming_disk_errors
+from turnax.experiments.core.placement import place
+from turnax.experiments.core.preemption import deferring_sigterm
+from turnax.experiments.evaluation.checklist.gate import gated_areas
+from turnax.experiments.models.memory import check_fits, naming_memory_errors
+from turnax.experiments.models.weights import fingerprint
+from turnax.experiments.runs import policies
+from turnax.experiments.runs.checkpoints import Checkpoints, Position
+from turnax.experiments.runs.folder import RunFolder, kept_checkpoints, lock_run, new_info
+from turnax.experiments.runs.learning_curve import plot_learning_curve
+from turnax.experiments.runs.metrics_log import Row, open_log, read_metrics, rows_up_to
+from turnax.experiments.tasks.environments import EnvSpec
+from turnax.experiments.tasks.sources import TaskSource, evaluated_on, open_environment
+from turnax.experiments.training.context import TrainContext
+from turnax.experiments.training.judge.stage import JudgeStage
+from turnax.experiments.training.loop import Loop
+from turnax.experiments.training.preference import PreferenceStage
+from turnax.experiments.training.rl.step import RLStage
+from turnax.experiments.training.run_logger import RunLogger
+from turnax.experiments.training.sft import SFTStage, read_files
+from turnax.experiments.training.stage import Stage, StageState
+
+STAGES: dict[str, Callable[[TrainContext], Stage[Any]]] = {
+    "sft": SFTStage,
+    "preference": PreferenceStage,
+    "rl": RLStage,
+    "judge": JudgeStage,
+}
+_log = logging.getLogger(__name__)
+
+
+@buckets.taking_urls("out")
+def train(
+    config: Config, out: str | Path, *, progress: bool = True, accept_changes: bool = False
+) -> list[Row]:
+    """Trains, or resumes the same run in `out`. Returns the rows of its `metrics.jsonl`.
+
+    A resume is refused if the user's code or data has changed, unless `accept_changes` is set.
+    On SIGTERM it saves at the end of the step, and raises a `KeyboardInterrupt`.
+    After `jax.distributed.initialize`, every host calls this with the same arguments.
+    """
+    advice = "Its checkpoints are intact. Free some space, and the same command resumes."
+    with hosts.failing_together(), naming_disk_errors(out, advice), contextlib.ExitStack() as stack:
+        stack.enter_context(naming_memory_errors(config))
+        devices, writes = choose_devices(config.devices), hosts.is_primary()
+        compile_alike_on_cpu_hosts()
+        settings = flatten(storable(config, by_variable=False))
+        hosts.check_same(settings | {"the number of devices": len(devices)})
+        for warning in pointless_choices(config) if writes else ():
+            _log.warning("warning: %s", warning)
+        gated_areas(config)  # a misspelt measure fails now, and not after the training
+        folder = RunFolder(local_path(out).resolve())
+        if writes:
+            stack.enter_context(lock_run(local_path(out), config, accept_changes))
+        resumed = next(reversed(Checkpoints(folder.path, list(config.plan)).positions()), None)
+        hosts.check_same({"the latest checkpoint": resumed}, "They must share the --out folder.")
+        kept = kept_checkpoints(folder, config) if resumed else []
+        checkpoints = Checkpoints(folder.path, list(config.plan), config.keep_checkpoints, kept)
+        earlier = []
+        if writes and resumed:
+            earlier = rows_up_to(folder.path, config.plan, checkpoints, resumed, accept_changes)
+        source = _trainable_source(config)
+        model, variables = (
+            policies.trained_policy(folder) if resumed else policies.load_policy(config, source)
+        )
+        check_fits(model.arch, config, devices)
+        digest = fingerprint(variables) if not resumed or jax.process_count() > 1 else ""
+        hosts.check_same({"the fingerprint of the weights": digest})
+        info = folder.info() if resumed else new_info(devices, digest)
+        trained, frozen = policies.split_weights(variables)
+        state = place(TrainState(trained, frozen, None), devices, config.shard)
+
+        context = stack.enter_context(TrainContext(config, model, source, devices, folder))
+        stages = {name: STAGES[name](context) for name in _unfinished(config, resumed)}
+        hosts.check_same({"their arithmetic": context.model.arch.compute})
+        logger = None
+        if writes:  # only now that everything has been checked
+            buckets.take_over(folder.path)
+            info |= {"evaluated_on": evaluated_on(config, source)} if source else {}
+            folder.describe(config, info | {"kept_checkpoints": kept}, None if resumed else model)
+            if not resumed:
+                policies.keep_base(folder, config, frozen)
+            log = stack.enter_context(open_log(folder.path, config, earlier))
+            logger = RunLogger(folder, config, model.chat, log)
+        stack.enter_context(logging_redirect_tqdm())
+        quiet = not (progress and writes)
+        signals = stack.enter_context(deferring_sigterm())
+        loop = Loop(context, checkpoints, logger, quiet, signals, StageState(train=state))
+        del state, variables, trained, frozen
+        for name in list(stages):
+            loop.run(name, stages.pop(name), resumed if resumed and resumed.stage == name else None)
+
+        rows = []
+        if writes:
+            rows = read_metrics(folder.path)
+            plot_learning_curve(rows, folder.path / "learning_curve.png")
+        return hosts.broadcast(rows)
+
+
+def check(config: Config) -> list[str]:
+    """Raises what `train` would before any episode, and gives its warnings."""
+    gated_areas(config)
+    devices, source = choose_devices(config.devices), _trainable_source(config)
+    model = policies.load_policy(config, source)[0]
+    check_fits(model.arch, config, devices)
+    with TrainContext(config, model, source, devices) as context:
+        for name in config.plan:
+            (read_files if name == "sft" else STAGES[name])(context)  # SFT would run its episodes
+    return list(pointless_choices(config))
+
+
+def _trainable_source(config: Config) -> TaskSource | None:
+    source = open_environment(config)
+    if isinstance(source, EnvSpec) and any(config.plan.values()):
+        source.check_trainable()
+    return source
+
+
+def _unfinished(config: Config, resumed: Position | None) -> list[str]:
+    names = list(config.plan)
+    if resumed is None:
+        return names
+    return names[names.index(resumed.stage) + (resumed.step == config.plan[resumed.stage]) :]

@@ -1,0 +1,130 @@
+"""Runs at gs:// and s3:// URLs, against emulators on loopback."""
+
+import functools
+import shutil
+import socket
+import socketserver
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from support.runs import TOY, TOYS, reproducible, toy_config
+from turnax.experiments import UserError, compare, export, sweep, train, write_report
+from turnax.experiments.core import buckets
+from turnax.scripts.cli import main
+
+
+@pytest.fixture(scope="module", params=["gs", "s3"])
+def store(request):
+    from gcp_storage_emulator.server import create_server
+    from moto.server import ThreadedMotoServer
+
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = free.getsockname()
+    is_google = request.param == "gs"
+    socketserver.TCPServer.request_queue_size = 256  # or the clients' bursts wait for retries
+    server = create_server(*address, in_memory=True) if is_google else ThreadedMotoServer(*address)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        variable = "STORAGE_EMULATOR_HOST" if is_google else "AWS_ENDPOINT_URL"
+        patch.setenv(variable, "http://{}:{}".format(*address))
+        yield request.param, fsspec.filesystem(request.param, use_listings_cache=False)
+    server.stop()
+
+
+@pytest.fixture
+def bucket(store):
+    scheme, fs = store
+    fs.mkdir(name := uuid.uuid4().hex)
+    return f"{scheme}://{name}", fs
+
+
+def test_a_run_resumes_from_a_bucket_and_other_commands_read_it(
+    bucket, tmp_path, monkeypatch, capsys
+):
+    (url, fs), words = bucket, ["game", f"env={TOYS}:Ascii", *TOY, "sft.steps=0", "eval.pass_k=0"]
+    monkeypatch.chdir(tmp_path)
+    words += [
+        "rl.tasks=4",
+        "rl.minibatches=1",
+        "rl.kl_coef=0",
+        "checkpoint_every=1",
+        "monitor.tasks=0",
+    ]
+    for out, steps in [(f"{url}/a/run", 1), (f"{url}/a/run/", 3), ("local", 1), ("local", 3)]:
+        assert main(["train", *words, f"steps={steps}", "--out", out]) == 0
+    assert f"The run is in {url}/a/run," in capsys.readouterr().out
+    assert reproducible(f"{url}/a/run") == reproducible("local")
+    assert [Path(x).name for x in fs.ls(f"{url}/a/run/checkpoints")] == ["rl-0", "rl-1", "rl-3"]
+
+    assert write_report(f"{url}/a/run") == f"{url}/a/run/report.html"
+    export(f"{url}/a/run", f"{url}/model")
+    export("local", "model")
+    assert (
+        fs.cat_file(f"{url}/model/model.safetensors")
+        == Path("model/model.safetensors").read_bytes()
+    )
+    with pytest.raises(UserError, match=f"^{url}/model is not empty and is not a run folder"):
+        train(toy_config("Ascii"), f"{url}/model")
+    assert not fs.exists(f"{url}/model/.turnax.lock")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["local", "model"]
+
+
+def write(folder, checkpoint):
+    (path := folder / "checkpoints" / checkpoint).mkdir(parents=True)
+    for name in "ab":
+        (path / name).write_text(name)
+
+
+def test_an_upload_that_is_cut_off_leaves_the_checkpoint_before(bucket, monkeypatch):
+    url, fs = bucket
+    with buckets.local(f"{url}/run") as folder:
+        write(folder, "rl-1")
+
+    def put_one(self, files, keys):
+        self.put_file(files[0], keys[0])
+        raise ConnectionError("gone")
+
+    def replace_it():
+        with monkeypatch.context() as patch, buckets.local(f"{url}/run") as folder:
+            patch.setattr(fs, "put", functools.partial(put_one, fs))
+            shutil.rmtree(folder / "checkpoints/rl-1")
+            write(folder, "rl-2")
+
+    with pytest.raises(UserError, match=f"cannot use {url}/run: ConnectionError"):
+        replace_it()
+    assert fs.exists(f"{url}/run/checkpoints/rl-2/a")
+    with buckets.local(f"{url}/run") as folder:
+        assert [path.name for path in sorted(folder.glob("checkpoints/**/*"))] == ["rl-1", "a", "b"]
+        buckets.take_over(folder)
+        write(folder, "rl-3")
+    assert [Path(x).name for x in fs.ls(f"{url}/run/checkpoints")] == ["rl-1", "rl-3"]
+
+
+def test_a_run_stops_writing_once_another_has_taken_over(bucket):
+    url, fs = bucket
+    with buckets.local(f"{url}/run") as old, buckets.local(f"{url}/run") as new:
+        buckets.take_over(old)
+        buckets.take_over(new)
+        write(old, "rl-1")
+        with pytest.raises(UserError, match="another run has taken over"):
+            buckets.upload(old)
+        shutil.rmtree(old)
+    assert not fs.exists(f"{url}/run/checkpoints")
+
+
+def test_a_sweep_keeps_its_points_in_a_bucket(bucket, tmp_path):
+    url, sizes = bucket[0], {"max_tokens": 64, "turn_tokens": 4}
+    source = {"env": f"{TOYS}:Ascii", "policy": "tiny", "algo": "grpo", "steps": 1, "seeds": 2}
+    for shard in (0, 1):
+        sweep(source | {"rollout": sizes, "eval": {"tasks": 8}}, url, shard=(shard, 2), workers=0)
+    assert compare(url, tmp_path)[0]["summary"][0]["seeds"] == 2
+
+
+@pytest.mark.parametrize(("rest", "message"), [("absent/run", "no bucket"), ("a/../b", "BUCKET")])
+def test_a_bad_url_is_refused(store, capsys, rest, message):
+    assert main(["train", "game", "--out", f"{store[0]}://{rest}"]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,39 @@
+"""`rl.lag=1`: sampling the next batch during an update."""
+
+import threading
+
+import pytest
+
+from support.runs import reproducible, toy_config
+from turnax.experiments import train
+from turnax.experiments.rollout.hosted import HostedRollouts
+from turnax.experiments.training.learner import Learner
+
+LAGGED = "rl.lag=1", "steps=4", "eval.every=0"
+
+
+def test_a_batch_is_one_update_old_and_a_run_repeats_whichever_side_is_first(tmp_path, monkeypatch):
+    rows = train(toy_config("Ascii", *LAGGED), tmp_path / "whole", progress=False)
+    gaps = [row["analysis/logp_gap/mean"] for row in rows[1:]]
+    assert gaps[0] < 1e-5 < 1e-3 < min(gaps[1:])
+    assert rows[2]["train/importance_weight"] != pytest.approx(1, abs=1e-5)
+    assert [row["rollout/episodes"] for row in rows[1:]] == [32, 64, 96, 128]
+
+    # Now no update can begin until the next batch is complete, which shows that they overlap.
+    sampled, update, roll_out = threading.Semaphore(0), Learner.update, HostedRollouts.__call__
+
+    def waiting_update(*args):
+        assert sampled.acquire(timeout=120)
+        return update(*args)
+
+    def signalling_rollout(self, variables, request):
+        episodes = roll_out(self, variables, request)
+        if request.policy_version == f"rl-{request.step - 2}":
+            sampled.release()
+        return episodes
+
+    monkeypatch.setattr(Learner, "update", waiting_update)
+    monkeypatch.setattr(HostedRollouts, "__call__", signalling_rollout)
+    for steps in (2, 4):
+        train(toy_config("Ascii", *LAGGED, f"steps={steps}"), tmp_path / "cut", progress=False)
+    assert reproducible(tmp_path / "cut")[3:] == reproducible(tmp_path / "whole")[3:]
