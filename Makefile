@@ -6,13 +6,16 @@ EXTRAS ?= $(if $(filter-out demo,$(MAKECMDGOALS)),dev)
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRAS)
 
-.PHONY: demo test test-reproductions lint
+.PHONY: demo test test-slow test-reproductions lint
 
 demo: $(INSTALLED)
 	$(BIN)/turnax train game
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not reproduction"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not reproduction"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
 
 test-reproductions: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m reproduction tests/scripts

@@ -29,6 +29,7 @@ _ANSWER_TEXT = re.compile(rf"((?:(?!{ANSWER}).)*?){END_ANSWER}", re.DOTALL)
 # Llama 3.1's template writes the calls of its built-in tools so, and escapes nothing.
 _BUILT_IN = re.compile(r'\s*(\w+)\.call\((\w+=".*"|)\)\s*', re.DOTALL)
 _BUILT_IN_NAME = re.compile(r'(?:^|", )(\w+)="')
+_NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")  # in Mistral's later templates
 _CALL_KEYS = "name", "arguments", "parameters", "args", "type"
 _MOST_FAILURES = 64  # of each kind of start. Each can cost a pass over the text.
 
@@ -136,6 +137,9 @@ def _read(tag: str, text: str, at: int) -> tuple[int, tuple[ParsedCall, ...]]:
         _, *parts = _BUILT_IN_NAME.split(built_in[2][:-1])
         arguments = dict(zip(parts[::2], parts[1::2], strict=True))
         return len(text), (ParsedCall(built_in[1], arguments, {}),)
+    if tag == _TOOL_CALLS and (named := _NAMED.match(text, at)):
+        arguments, end = strict_json.value_at(text, named.end())
+        return end, (ParsedCall(named[1], arguments, {}),)
     values, at = list[Any](), _after_space(text, at)
     while not values or text.startswith("{", at):
         value, at = strict_json.value_at(text, at)

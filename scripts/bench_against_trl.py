@@ -16,6 +16,7 @@ from turnax.experiments.studies.benchmark.workloads import WORKLOADS
 
 # Rows in TRL's backward pass, around the best that a search found.
 MICRO_BATCHES = {"sop-135m": [1, 2], "chat-135m": [2, 4], "tiny-1024": [128, 512, 1024]}
+MICRO_BATCHES["sop-1.5b"] = [4, 8]  # a guess, for a GPU
 
 
 def run(module: str, *arguments: object) -> dict[str, Any]:

@@ -209,7 +209,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
     parser = command("bench", commands.run_bench, "Time a training step on a synthetic workload.")
-    parser.add_argument("workload", metavar="sop-135m|chat-135m|tiny-1024")
+    parser.add_argument("workload", metavar="sop-135m|chat-135m|tiny-1024|sop-1.5b")
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--steps", type=int, default=2, metavar="N", help="after one to compile")
     parser.add_argument(

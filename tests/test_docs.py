@@ -65,6 +65,7 @@ def test_the_examples_of_a_users_environment_and_advantage_train(examples):
     assert "rollout/metrics/digits" in rows[-1]
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_run_at_a_small_size(examples, capsys):
     blocks = re.findall(r"```bash\n(.*?)```", PAGES[ROOT / "docs/tutorial.md"], re.DOTALL)
     demo = re.search(r"\ndemo:.*\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text())[1]

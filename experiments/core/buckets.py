@@ -9,10 +9,13 @@ import functools
 import inspect
 import re
 import secrets
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, ParamSpec, TypeVar
+
+import filelock
 
 from turnax.experiments.core.errors import UserError, describe, needing_extra
 from turnax.experiments.core.files import PARTIAL, local_path
@@ -23,6 +26,7 @@ T = TypeVar("T")
 _URL = re.compile(r"(gs|s3)://+(.*?)/*")
 _CHECKPOINT = re.compile(r".*/checkpoints/\w+-\d+(?=/)")
 _OWNER = ".turnax.lock"  # locally a lock, which is never copied. In a bucket, the writer's token
+_SCRATCH = "turnax-bucket-"
 _copies: list["_LocalCopy"] = []
 
 
@@ -32,8 +36,8 @@ def local(place: str | Path, *, with_weights: bool = True) -> Iterator[Path]:
     if not (url := _URL.fullmatch(str(place))):
         yield local_path(place)
         return
-    with tempfile.TemporaryDirectory(prefix="turnax-") as folder:
-        copy = _LocalCopy(url[1], url[2], Path(folder).resolve())
+    with _scratch_folder() as folder:
+        copy = _LocalCopy(url[1], url[2], folder)
         copy.download(with_weights)
         _copies.append(copy)
         try:
@@ -88,6 +92,19 @@ def take_over(path: Path) -> None:
     """Makes this process the only writer of a URL. An earlier one stops at its next upload."""
     if (copy := _copy_of(path)) and copy.path == path:
         copy.take_over()
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """First deletes those that killed processes left, each of which may hold checkpoints."""
+    for lock in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*/{_OWNER}"):
+        with contextlib.suppress(OSError), filelock.FileLock(lock, blocking=False):
+            shutil.rmtree(lock.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_SCRATCH) as name,
+        filelock.FileLock(Path(name, _OWNER)),
+    ):
+        yield Path(name).resolve()
 
 
 def _copy_of(path: Path) -> "_LocalCopy | None":

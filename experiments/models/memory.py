@@ -80,11 +80,6 @@ def state_advice(config: Config) -> Iterator[str]:
     if not config.policy.lora_rank:
         yield "Set policy.lora_rank, to train adapters."
         yield from ["Set rl.kl_coef=0, to drop the reference."] * (config.rl.kl_coef > 0)
-    yield from ["Set rl.lag=0."] * config.rl.lag
-
-
-ROLLOUT_ADVICE = "For rollouts, lower rollout.parallel or rollout.max_tokens."
-UPDATE_ADVICE = "For updates, lower micro_batch_tokens or rollout.max_tokens."
 
 
 @contextlib.contextmanager
@@ -95,7 +90,8 @@ def naming_memory_errors(config: Config) -> Iterator[None]:
         text = str(error)
         if not (isinstance(error, MemoryError) or any(map(text.__contains__, _OUT_OF_MEMORY))):
             raise
-        advice = " ".join([UPDATE_ADVICE, ROLLOUT_ADVICE, *state_advice(config)])
+        lower = "Lower micro_batch_tokens, rollout.parallel or rollout.max_tokens."
+        advice = " ".join([lower, *state_advice(config), *["Set rl.lag=0."] * config.rl.lag])
         raise UserError(
             f"out of memory ({text.partition(chr(10))[0][:160]}). {advice} "
             "`turnax memory` shows what a config needs."

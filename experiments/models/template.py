@@ -98,11 +98,15 @@ class Template:
         return f"{thought.strip().removeprefix(THINK)[: -len(END_THINK)].strip()}\n{END_THINK}\n\n"
 
     def _said(self, content: str, calls: list[Any], ends: Collection[str]) -> str:
-        """Llama's template takes one call and no text, so there each part gets a line."""
-        if not calls or self._joins_calls:
+        """Llama's and Mistral's templates take no text beside calls, and Llama's only one call.
+
+        There each part gets a line.
+        """
+        if not calls or self._joins_text_and_calls:
             return self._rendered(content, calls, ends)
         lines = [self._rendered(content, [], ends)] if content else []
-        *first, last = lines + [self._rendered("", [call], ends) for call in calls]
+        parts = [calls] if self._joins_calls else [[call] for call in calls]
+        *first, last = lines + [self._rendered("", part, ends) for part in parts]
         for end in ends:
             first = [line.removesuffix(end) for line in first]
         return "\n".join([*first, last])
@@ -122,10 +126,18 @@ class Template:
 
     @functools.cached_property
     def _joins_calls(self) -> bool:
+        return self._holds("", [tool_call(MARK, {})] * 2) >= 2
+
+    @functools.cached_property
+    def _joins_text_and_calls(self) -> bool:
+        return self._holds(MARK, [tool_call(MARK, {})] * 2) >= 3
+
+    def _holds(self, content: str, calls: list[Any]) -> int:
+        """How many of a turn's marks the template writes."""
         try:
-            return self._rendered(MARK, [tool_call(MARK, {})] * 2).count(MARK) >= 3
+            return self._rendered(content, calls).count(MARK)
         except UserError:
-            return False
+            return 0
 
     @functools.cached_property
     def _calls_can_be_read(self) -> bool:

@@ -107,6 +107,7 @@ def plan_memory(config: Config, *, device_gb: float | None = None) -> dict[str, 
     phases = {phase: sum(gb[name] for name in names) for phase, names in _PHASES.items()}
     state = sum(gb[name] for name in _STATE)
     total = state + (sum(phases.values()) if config.rl.lag else max(phases.values()))
+    can_cut_batch = learner.micro_batch_tokens > max(limits.max_tokens, 512)
     is_virtual = limit is None and len(devices) > 1
     available = None if is_virtual else (limit or memory.device_bytes(devices)) / 1e9
     return {
@@ -115,9 +116,7 @@ def plan_memory(config: Config, *, device_gb: float | None = None) -> dict[str, 
         "parts": gb,
         "device_gb": available,
         "fits": available and total <= available,
-        "advice": list(_advice(config, state, phases, available))
-        if available and total > available
-        else [],
+        "advice": _advice(config, gb, can_cut_batch) if available and total > available else [],
         "devices": len(devices),
         "precision": arch.compute.dtype,
         "micro_batch_tokens": learner.micro_batch_tokens,
@@ -130,7 +129,7 @@ def plan_memory(config: Config, *, device_gb: float | None = None) -> dict[str, 
 
 
 def memory_lines(plan: dict[str, Any]) -> Iterator[str]:
-    yield "{per_device_gb:.2f} GB on each device, with {devices} of them, in {precision}.".format(
+    yield "{per_device_gb:.2f} GB on each device, with devices={devices} and {precision}.".format(
         **plan
     )
     for name, size in plan["parts"].items():
@@ -226,20 +225,21 @@ def _update_parts(
     config: Config, learner: Learner, state: TrainState, limits: Limits, prefix: np.ndarray
 ) -> dict[str, int]:
     objective: Objective = Likelihood()
-    stage, targets, head = config.algo.stage, [], {}
+    stage, targets, head, keys = config.algo.stage, [], {}, "sft.batch_size"
     has_reference, count = "preference" in config.plan, config.sft.batch_size
     if stage == "preference":
         objective, count = preference_objective(config.algo), 2 * config.preference.batch_size
-        targets = ["ref_logp"]
+        targets, keys = ["ref_logp"], "2 × preference.batch_size"
     elif stage == "rl":
         objective, loss = policy_objective(config, limits, learner.arch.compute.dtype)
         has_reference |= config.rl.kl_coef > 0 or loss.takes("ref_logp")
         count = config.rl.tasks * config.rl.group_size // config.rl.minibatches
+        keys = "rl.tasks × rl.group_size / rl.minibatches"
         targets = [name for name in Targets._fields[1:] if name != "monitored"]
         if find_part("rl", "advantage", config.algo.advantage).takes("values"):
             head = place(_abstract(init_value_head(learner.arch)), learner.devices)
     if count % learner.num_devices:
-        raise UserError(f"{learner.num_devices} devices do not divide a batch of {count}")
+        raise UserError(f"{learner.num_devices} devices do not divide a batch of {count} ({keys})")
     tokens = np.zeros((count, limits.max_tokens), np.int32)
     zeros = dict.fromkeys(targets, tokens.astype(np.float32))
     rows = trained_rows(prefix, tokens, tokens - 1, **zeros)
@@ -268,13 +268,15 @@ def _rollout_parts(
     return parts | {"sampler_weights": parts["sampler_weights"] + snapshot}
 
 
-def _advice(config: Config, state: float, phases: dict[str, float], limit: float) -> Iterator[str]:
-    if state < limit:
-        if state + phases["update"] > limit or config.rl.lag:
-            yield memory.UPDATE_ADVICE
-        if state + phases["rollout"] > limit or config.rl.lag:
-            yield memory.ROLLOUT_ADVICE
-    yield from memory.state_advice(config)
+def _advice(config: Config, gb: dict[str, float], can_cut_batch: bool) -> list[str]:
+    """The largest parts come first, and those too small to matter are left out."""
+    update = "Lower micro_batch_tokens." if can_cut_batch else "Lower rollout.max_tokens."
+    state = sum(gb[name] for name in _STATE) + gb["update"] * (not config.policy.lora_rank)
+    options = [(state, advice) for advice in memory.state_advice(config)]
+    options += [(gb["update"], update), (gb["kv_cache"], "Lower rollout.parallel.")]
+    options += [(gb["sampler_weights"] + gb["kv_cache"], "Set rl.lag=0.")] * config.rl.lag
+    ranked = sorted(options, key=lambda option: -option[0])
+    return [advice for size, advice in ranked if size > sum(gb.values()) / 20]
 
 
 def _abstract(tree: Any) -> Any:

@@ -39,12 +39,13 @@ def tagged(call):
             [],
         ),
         (f'[TOOL_CALLS] [{A[:-1]}, "id": "a1"}}, {B}]', None, "", [F, G]),
+        ('[TOOL_CALLS]f[ARGS]{"x": 1}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{"x": 2}', None, "", [F, G]),
         (f"<|python_tag|>{B}<|eom_id|>", None, "", [G]),
         (f"<|python_tag|>{A}; {B}<|eot_id|>", None, "", [F, G]),
         (f"[{A}, {B}]", None, "", [F, G]),
         ('<|python_tag|>f.call(q="a "b"", n="2")', None, "", [("f", {"q": 'a "b"', "n": "2"})]),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_turn_is_split(text, reasoning, content, calls):
     turn = parse_turn(text, ["f", "g"])

@@ -17,6 +17,7 @@ from turnax.experiments.core.devices import Devices, peak_gb
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import local_path
 from turnax.experiments.core.memory import peak_rss_gb
+from turnax.experiments.models.memory import check_fits
 from turnax.experiments.studies.benchmark.synthetic import random_weights, synthetic_context
 from turnax.experiments.studies.benchmark.workloads import Workload
 from turnax.experiments.training.rl.step import RLStage
@@ -32,6 +33,7 @@ def measure(
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(synthetic_context(workload, list(overrides)))
         config, devices, arch = context.config, context.devices, context.model.arch
+        check_fits(arch, config, devices)
         stage, weights = RLStage(context), random_weights(context)
         train = context.place(TrainState(weights, {}, fresh_optimizer_state(weights)))
         state, rows = stage.init(train, None), []
@@ -51,20 +53,32 @@ def measure(
 
     seconds, memory_used = median("time/step"), peak_rss_gb()
     episodes = config.rl.tasks * config.rl.group_size
-    peak = matmul_peak(arch.compute.dtype, devices)
+    peak, flops = (
+        matmul_peak(arch.compute.dtype, devices),
+        needed_flops(workload, arch, config.rl.tasks),
+    )
+    sampled, tokens = (
+        episodes * median("rollout/tokens/mean"),
+        episodes * (workload.system + workload.episode_tokens),
+    )
+    rollout, update = median("time/rollout"), median("time/update")
     return {
         "step_seconds": seconds,
-        "rollout_seconds": median("time/rollout"),
-        "update_seconds": median("time/update"),
+        "rollout_seconds": rollout,
+        "update_seconds": update,
         "steps": [row["time/step"] for row in rows[1:]],
         "compile_seconds": rows[0]["compile"],
         "recompile_seconds": sum(row["compile"] or 0 for row in rows[1:]),
-        "sampled_tokens_per_second": episodes * median("rollout/tokens/mean") / seconds,
-        "tokens_per_second": episodes * (workload.system + workload.episode_tokens) / seconds,
+        "sampled_tokens_per_second": sampled / seconds,
+        "tokens_per_second": tokens / seconds,
+        "rollout_tokens_per_second": sampled / rollout,
+        "update_tokens_per_second": tokens / update,
         "peak_rss_gb": memory_used,
         "peak_device_gb": peak_gb(devices),
         "matmul_peak_gflops": peak / 1e9,
-        "share_of_peak": needed_flops(workload, arch, config.rl.tasks) / seconds / peak,
+        "share_of_peak": flops / seconds / peak,
+        "rollout_share_of_peak": flops / 4 / rollout / peak,
+        "update_share_of_peak": flops * 3 / 4 / update / peak,
         "precision": arch.compute.dtype,
         "attention": arch.compute.fused_attention or "pooled",
         "devices": [device.device_kind for device in devices],

@@ -17,6 +17,15 @@ _SMOLLM2_135M = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
+_QWEN25_1_5B = {
+    "vocab_size": 151_936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
 _TINY = {
     "vocab_size": 64,
     "hidden_size": 64,
@@ -41,7 +50,8 @@ class Workload:
     turn_tokens: int
     reply: int  # between turns
     compiled: bool = False
-    # Settings of turnax, chosen for two CPU cores. They do not change the work.
+    # Settings of turnax, chosen for two CPU cores, or for `sop-1.5b` a GPU.
+    # They do not change the work.
     micro_batch_tokens: int
     cpu_devices: int = 1
 
@@ -74,6 +84,9 @@ _CHAT = Workload(
 WORKLOADS = {
     "sop-135m": dataclasses.replace(_CHAT, system=600),
     "chat-135m": _CHAT,
+    "sop-1.5b": dataclasses.replace(
+        _CHAT, llama=_QWEN25_1_5B, system=600, tasks=16, micro_batch_tokens=4096
+    ),
     "tiny-1024": Workload(
         llama=_TINY,
         tasks=128,

@@ -4,6 +4,7 @@ import functools
 import shutil
 import socket
 import socketserver
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -128,3 +129,11 @@ def test_a_sweep_keeps_its_points_in_a_bucket(bucket, tmp_path):
 def test_a_bad_url_is_refused(store, capsys, rest, message):
     assert main(["train", "game", "--out", f"{store[0]}://{rest}"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_only_the_copies_of_dead_processes_are_deleted(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    write(dead := tmp_path / "turnax-bucket-dead", "rl-1")
+    (dead / ".turnax.lock").touch()
+    with buckets.local(f"{bucket[0]}/a") as first, buckets.local(f"{bucket[0]}/b"):
+        assert (first.parent.exists(), dead.exists()) == (True, False)

@@ -49,6 +49,7 @@ def gradients(run):
     return optax.tree.get(Checkpoints(run, ["rl"]).read(Position("rl", 4), "optimizer", like), "mu")
 
 
+@pytest.mark.slow
 def test_two_hosts_train_what_one_does_and_resume_after_one_is_killed(tmp_path, monkeypatch):
     one, two = tmp_path / "one", tmp_path / "two"
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))

@@ -217,3 +217,10 @@ def test_several_results_follow_one_turn_and_no_template_sees_the_real_date(mode
     chat, results = model.chat, [say("tool", "rain"), say("tool", "wind")]
     assert re.search("rain.*wind", text(chat, chat.between(chat.end_id, results)), re.S)
     assert str(datetime.date.today().year) not in text(chat, chat.opening([say("user", "Hi")], ()))
+
+
+def test_mistrals_calls_share_one_list(folders):
+    chat, calls = read_model(folders["mistral"]).chat, [call(q="a"), call(q="b")]
+    said = text(chat, chat.turn(say("assistant", "Looking.", tool_calls=calls)))
+    assert said.count("[TOOL_CALLS]") == 1
+    assert len(set(re.findall(r'"id": "(\w+)"', said))) == 2

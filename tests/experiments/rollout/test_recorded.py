@@ -122,6 +122,7 @@ def test_256_episodes_at_once_lose_and_mix_up_nothing(tmp_path):
     assert gap_to_a_plain_model(episodes, context, variables, 1.0) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_learns_keeps_its_episodes_and_is_reported_and_evaluated(tmp_path):
     overrides = "rl.learning_rate=3e-3", "eval.samples=32", "eval.temperature=1", "eval.every=0"
     config, run = config_of(tmp_path, "forgetful", "steps=30", *overrides), tmp_path / "run"

@@ -20,6 +20,7 @@ def copy(quick_run, tmp_path):
     return shutil.copytree(quick_run, tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_same_command_gives_the_uninterrupted_run(quick_run, tmp_path):
     command = [*TURNAX, "train", "game", *QUICK, "--out", tmp_path]
     metrics = tmp_path / "metrics.jsonl"

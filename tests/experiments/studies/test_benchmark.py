@@ -28,6 +28,8 @@ def test_a_step_has_the_workloads_tokens_and_trains_on_every_group(
     assert list(tmp_path.rglob("*.xplane.pb"))
     figures = json.loads(capsys.readouterr().out)
     assert figures["step_seconds"] > figures["update_seconds"] > 0 < figures["peak_rss_gb"]
+    work = [figures[f"{x}_share_of_peak"] * figures[f"{x}_seconds"] for x in ("rollout", "update")]
+    assert sum(work) == pytest.approx(figures["share_of_peak"] * figures["step_seconds"])
     assert figures["compile_seconds"] > figures["recompile_seconds"] == 0
 
     turns = [-1] * workload.prompt

@@ -40,7 +40,11 @@ def test_lora_on_one_device_and_what_to_change_if_it_is_too_small(config):
     assert plan["parts"]["weights"] == pytest.approx(2 * GB + 0.16, rel=0.01)
     assert plan["parts"]["kv_cache"] == pytest.approx(8 * 4096 * 28 * 2 * 512 * 2 / 1e9)
     assert (20 < plan["per_device_gb"] < 30, plan["fits"]) == (True, False)
-    assert "micro_batch_tokens" in plan["advice"][0]
+    assert [advice.split()[1] for advice in plan["advice"]] == [
+        "shard=true,",
+        "rollout.max_tokens.",
+        "rollout.parallel.",
+    ]
 
 
 def test_a_run_that_cannot_fit_is_refused_before_anything_is_written(tmp_path, monkeypatch):

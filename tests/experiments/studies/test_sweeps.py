@@ -16,6 +16,7 @@ from turnax.scripts.cli import main
 ASCII = {"env": f"{TOYS}:Ascii", "policy": "tiny", "algo": "grpo"}
 
 
+@pytest.mark.slow
 def test_seeds_and_numbers_compile_nothing_more_and_a_point_equals_its_run_alone(
     quick_run, tmp_path, caplog
 ):
@@ -37,6 +38,7 @@ def test_seeds_and_numbers_compile_nothing_more_and_a_point_equals_its_run_alone
     assert RunFolder(tmp_path / "sweep/runs/same,seed=1").config().wandb.group == "sweep"
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_and_a_crash_stops_no_other_point(tmp_path):
     arms = {"crashes": {"env": f"{TOYS}:Crashing"}, "fails": {"env": f"{TOYS}:Broken"}, "works": {}}
     (file := tmp_path / "sweep.yaml").write_text(json.dumps(ASCII | {"arms": arms}))
