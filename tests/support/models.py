@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from turnax.algos.policy.architecture import Architecture, ComputeConfig
 from turnax.algos.policy.initialization import init_variables
+from turnax.experiments.core.lazy import LazyArray
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.weights import write_weights
 
@@ -83,6 +84,7 @@ def write_model(folder, template=PLAIN_TEMPLATE, pad="<stop>", family=None, **ch
 
 def plain_logits(arch, variables, tokens):
     """One sequence through a Llama, with none of the sharing, chunks or custom gradients."""
+    variables = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, LazyArray) else x, variables)
     params, lora = variables["params"], variables.get("lora", {"layers": {}})["layers"]
     n, d = len(tokens), arch.head_dim
 

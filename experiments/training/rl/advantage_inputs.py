@@ -60,7 +60,7 @@ class AdvantageInputs:
         rewards, last = self.episodes.rewards, self.episodes.num_turns[:, None] - 1
         turns = np.arange(rewards.shape[1])
         if self.signal == "success":  # paid in the last turn
-            rewards = (turns == last) * self.episodes.success[:, None]
+            rewards = (turns == last) * self.episodes.success[:, None].astype(np.float32)
         late = rewards * (turns > last) * (last >= 0)  # shuffled here from a longer episode
         rewards = rewards - late + (turns == last) * late.sum(-1, keepdims=True)
         return self._grouped(rewards.astype(np.float32))

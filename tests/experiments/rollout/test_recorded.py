@@ -310,6 +310,7 @@ def test_mistakes_are_named(tmp_path, how, overrides, message):
         train(config_of(tmp_path, how, *overrides), tmp_path / "run", progress=False)
 
 
+@pytest.mark.slow
 def test_mini_swe_agent(tmp_path, monkeypatch):
     def bash(command):
         return json.dumps({"name": "bash", "arguments": {"command": command}})

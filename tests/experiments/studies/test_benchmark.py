@@ -17,6 +17,7 @@ SOP = dataclasses.replace(WORKLOADS["sop-135m"], llama=TINY.llama)
 
 
 @pytest.mark.parametrize("workload", [TINY, SOP], ids=["compiled", "hosted"])
+@pytest.mark.slow
 def test_a_step_has_the_workloads_tokens_and_trains_on_every_group(
     monkeypatch, capsys, tmp_path, workload
 ):

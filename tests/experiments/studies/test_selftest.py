@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.studies.selftest import checks, running
 from turnax.experiments.training.learner import Learner
@@ -27,6 +29,7 @@ def test_a_trainer_that_ignores_the_temperature_fails(monkeypatch):
     assert not passes(checks.sampler)
 
 
+@pytest.mark.slow
 def test_the_command_goes_on_after_a_failure_and_exits_1(monkeypatch, capsys):
     def crash(devices):
         raise RuntimeError("no driver")

@@ -32,6 +32,9 @@ def judge_config(*overrides):
     )
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
     train(judge_config(), out := tmp_path_factory.mktemp("judge"), progress=False)

@@ -30,6 +30,7 @@ def interrupt(monkeypatch, config, out, at):
         train(config, out, progress=False)
 
 
+@pytest.mark.slow
 def test_a_chain_of_three_stages_resumes_in_the_middle_of_each_and_between_them(
     tmp_path, monkeypatch
 ):
