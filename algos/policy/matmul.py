@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 _ROUNDED: dict[str, Any] = {"precision": "default", "preferred_element_type": jnp.float32}
-_PIECE_BYTES, _FEW_TOKENS = 2**23, 128
+_PIECE_BYTES, _FEW_TOKENS, _LARGE_WEIGHT = 2**23, 128, 2**16
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 3))
@@ -24,28 +24,36 @@ def narrowed(x: jax.Array, dtype: str) -> jax.Array:
 def linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
     """`x @ weight.T`, for a weight that may be kept in another dtype, as a frozen one is."""
     whole = functools.partial(matmul, "ni,oi->no", dtype=dtype)
-    pieces = -(-4 * weight.size // _PIECE_BYTES)
-    if weight.dtype in (dtype, jnp.float32) or pieces < 3 or len(x) > _FEW_TOKENS:
+    if len(x) > _FEW_TOKENS or weight.size < _LARGE_WEIGHT:
         return whole(x, weight)
+    on_cpu = functools.partial(_for_few_tokens, dtype=dtype)
+    return jnp.asarray(jax.lax.platform_dependent(x, weight, cpu=on_cpu, default=whole))
 
-    def in_pieces(x: jax.Array, weight: jax.Array) -> jax.Array:
-        """Converting it all would take fresh memory in every pass, at ten times the matmul's cost.
 
-        XLA would do just that for a slice at a traced index, so each piece has its own branch.
-        """
-        size = -(-len(weight) // pieces)
+def _for_few_tokens(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
+    """With few tokens, a CPU spends more on preparing a weight than on multiplying by it."""
 
-        def piece(start: int) -> jax.Array:
-            rows = weight[start : start + size].astype(dtype)
-            return jnp.pad(rows, [(0, size - len(rows)), (0, 0)])
+    def product(weight: jax.Array) -> jax.Array:
+        if dtype != "float32" or len(x) > _FEW_TOKENS // 2:
+            return matmul("ni,oi->no", x, weight, dtype)
+        # XLA repacks the right operand in every call, so the weight goes on the left.
+        return jnp.asarray(jax.lax.optimization_barrier(matmul("oi,ni->on", weight, x, dtype)).T)
 
-        branches = [functools.partial(piece, start) for start in range(0, len(weight), size)]
-        out = jax.lax.map(
-            lambda i: whole(x, jax.lax.switch(i, branches)), jnp.arange(len(branches))
-        )
-        return jnp.asarray(out.swapaxes(0, 1).reshape(len(x), -1)[:, : len(weight)])
+    pieces = -(-4 * weight.size // _PIECE_BYTES)
+    if weight.dtype in (dtype, jnp.float32) or pieces < 3:
+        return product(weight)
 
-    return jnp.asarray(jax.lax.platform_dependent(x, weight, cpu=in_pieces, default=whole))
+    # Converting it whole would take fresh memory in every pass, at ten times the matmul's cost. XLA
+    # would do just that for a slice at a traced index, so each piece has a branch of its own.
+    size = -(-len(weight) // pieces)
+
+    def piece(start: int) -> jax.Array:
+        rows = weight[start : start + size].astype(dtype)
+        return jnp.pad(rows, [(0, size - len(rows)), (0, 0)])
+
+    branches = [functools.partial(piece, start) for start in range(0, len(weight), size)]
+    out = jax.lax.map(lambda i: product(jax.lax.switch(i, branches)), jnp.arange(len(branches)))
+    return jnp.asarray(out.swapaxes(0, 1).reshape(len(x), -1)[:, : len(weight)])
 
 
 def _einsum(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
@@ -85,7 +93,7 @@ def _backward(spec: str, dtype: str, operands: _Operands, d_out: jax.Array) -> _
     # Automatic differentiation would multiply in float32 and round the gradients to `dtype`.
     (a, b), (a_axes, b_axes, out_axes) = operands, spec.replace("->", ",").split(",")
     return (
-        _einsum(f"{out_axes},{b_axes}->{a_axes}", d_out, b, dtype),
+        _einsum(f"{out_axes},{b_axes}->{a_axes}", d_out, b, dtype).astype(a.dtype),
         _einsum(f"{out_axes},{a_axes}->{b_axes}", d_out, a, dtype).astype(b.dtype),
     )
 
