@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from turnax.algos.packing import Packed, Tree
 from turnax.algos.policy.architecture import Architecture
-from turnax.algos.policy.attention import KV, View
+from turnax.algos.policy.attention import KV, Ancestry, View
 from turnax.algos.policy.head import token_logprobs
 from turnax.algos.policy.sharding import gather
 from turnax.algos.policy.transformer import Inputs, Variables, forward, unembedding
@@ -52,4 +52,8 @@ def _inputs(tree: Tree) -> Inputs:
     ancestor = (slots[:, None] <= own[..., None]) & (
         first[..., None] <= last.ravel()[slots][:, None]
     )
-    return Inputs(tokens, depth, View(slots, listed[:, None] & ancestor))
+    return Inputs(
+        tokens,
+        depth,
+        View(slots, listed[:, None] & ancestor, ancestry=Ancestry(first, last, depth)),
+    )

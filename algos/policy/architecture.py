@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Precision = Literal["float32", "bfloat16"]
-FusedAttention = Literal["cudnn", "splash"]
+FusedAttention = Literal["triton", "mosaic", "interpreter"]  # Pallas's backends
 
 
 @dataclasses.dataclass(frozen=True)

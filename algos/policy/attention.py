@@ -22,7 +22,7 @@ from turnax.algos.policy.architecture import ComputeConfig
 from turnax.algos.policy.matmul import matmul
 
 SAVED = "saved"  # the name under which results are kept for the backward pass
-_HIDDEN = -1e30  # finite, so that a query which sees nothing gives numbers and not NaN
+HIDDEN = -1e30  # finite, so that a query which sees nothing gives numbers and not NaN
 
 
 class KV(NamedTuple):
@@ -47,12 +47,21 @@ def written(pool: KV, slots: jax.Array, new: KV) -> KV:
     return KV(*map(write, pool, new))
 
 
+class Ancestry(NamedTuple):
+    """A tree of tokens, as `packing.Tree` has it. Each is `[blocks, tokens]`."""
+
+    first: jax.Array
+    last: jax.Array
+    depth: jax.Array
+
+
 class View(NamedTuple):
     """What each block of queries reads."""
 
     slots: jax.Array  # [blocks, K]
     visible: jax.Array  # [blocks, tokens, K]
     prefix_start: jax.Array | None = None  # [blocks, tokens] where a sliding window begins in it
+    ancestry: Ancestry | None = None  # what `visible` follows from, without a cache
 
 
 def attend(
@@ -102,7 +111,7 @@ def _forward(
             return add(softmax, scores, kv.values)
 
         ones = jnp.ones_like(q[..., :1])
-        softmax = _Softmax(jnp.zeros_like(q), ones, ones * _HIDDEN)
+        softmax = _Softmax(jnp.zeros_like(q), ones, ones * HIDDEN)
         if prefix is not None:
             softmax = add(softmax, _prefix_scores(compute, q, prefix, view), prefix.values)
         out, total, peak = _over_chunks(view, add_chunk, softmax)
@@ -164,7 +173,7 @@ def _prefix_scores(compute: ComputeConfig, q: jax.Array, prefix: KV, view: View)
     if view.prefix_start is None:
         return scores
     start = jnp.tile(view.prefix_start, (1, q.shape[2] // view.prefix_start.shape[1]))
-    return jnp.where(jnp.arange(scores.shape[-1]) >= start[..., None], scores, _HIDDEN)
+    return jnp.where(jnp.arange(scores.shape[-1]) >= start[..., None], scores, HIDDEN)
 
 
 def _load_chunk(
@@ -174,7 +183,7 @@ def _load_chunk(
     kv = KV(*(x.at[:, view.slots[chunk]].get(mode="promise_in_bounds") for x in pool))
     kv = KV(*(x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x for x in kv))
     visible = jnp.tile(view.visible[chunk], (1, q.shape[2] // view.visible.shape[2], 1))
-    return kv, jnp.where(visible, matmul("hbqd,hbkd->hbqk", q, kv.keys, compute.dtype), _HIDDEN)
+    return kv, jnp.where(visible, matmul("hbqd,hbkd->hbqk", q, kv.keys, compute.dtype), HIDDEN)
 
 
 def _over_chunks(view: View, add: Callable[[Any, Any], Any], start: Any) -> Any:

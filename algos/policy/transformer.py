@@ -15,7 +15,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.ad_checkpoint import checkpoint_name
 
 from turnax.algos.policy.architecture import Architecture, LayerType
-from turnax.algos.policy.attention import KV, SAVED, View, attend, written
+from turnax.algos.policy.attention import KV, SAVED, Ancestry, View, attend, written
 from turnax.algos.policy.fused_attention import attend_fused
 from turnax.algos.policy.sharding import Shard, gather, look_up, project
 
@@ -23,7 +23,7 @@ Variables = dict[str, Any]
 
 fan_in = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axis=-1, out_axis=-2)
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": nn.silu, "gelu": nn.gelu}
-_NO_WINDOW = 2**30
+_NO_WINDOW = 2**29
 
 
 class Inputs(NamedTuple):
@@ -172,17 +172,17 @@ def layer_contexts(
             return Context(view, (jnp.cos(angles), jnp.sin(angles)))
         first = positions + 1 - (kind.window or _NO_WINDOW)
         visible = view.visible & (key_positions[:, None] >= first[..., None])
-        return Context(
-            View(view.slots, visible, first + offset), (jnp.cos(angles), jnp.sin(angles))
-        )
+        windowed = view._replace(visible=visible, prefix_start=first + offset)
+        return Context(windowed, (jnp.cos(angles), jnp.sin(angles)))
 
     return list(map(context, arch.distinct_types))
 
 
 def causal(tokens: jax.Array) -> Inputs:
     """One plain sequence."""
-    index = jnp.arange(len(tokens))
-    return Inputs(tokens[None], index[None], View(index[None], (index[:, None] >= index)[None]))
+    index = jnp.arange(len(tokens))[None]
+    view = View(index, index[..., None] >= index, ancestry=Ancestry(0 * index, 0 * index, index))
+    return Inputs(tokens[None], index, view)
 
 
 def encode_prefix(arch: Architecture, variables: Variables, tokens: jax.Array) -> KV | None:

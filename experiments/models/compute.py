@@ -20,7 +20,7 @@ from turnax.experiments.models.memory import spare_bytes
 from turnax.experiments.models.model import Model
 
 _log = logging.getLogger(__name__)
-_KERNELS: dict[str, FusedAttention] = {"gpu": "cudnn", "tpu": "splash"}
+_KERNELS: dict[str, FusedAttention] = {"gpu": "triton", "tpu": "mosaic"}
 
 
 def preferred_compute(

@@ -222,9 +222,10 @@ def test_lora_without_a_prefix_gives_the_plain_gradient():
     assert relative_error(grads, plain_gradient("grpo", arch, prefix=0)[0]) < 1e-5
 
 
-def test_sliding_windows_and_recomputed_layers_give_the_plain_gradient():
+@pytest.mark.parametrize("kernel", [None, "interpreter"])
+def test_sliding_windows_and_recomputed_layers_give_the_plain_gradient(kernel):
     kinds = LayerType(window=9), LayerType(rope_theta=None)
-    compute = ComputeConfig(tile=16, spare_bytes=1)
+    compute = ComputeConfig(tile=16, fused_attention=kernel, spare_bytes=1)
     arch = dataclasses.replace(ARCH, layer_types=kinds, compute=compute)
     grads, _, _ = packed_gradient(make_rows(), "grpo", arch=arch)
     assert relative_error(grads, plain_gradient("grpo", arch)[0]) < 1e-5

@@ -1,15 +1,18 @@
-import functools
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from support.models import relative_error
-from turnax.algos.policy.architecture import ComputeConfig
+from support.models import ARCH, relative_error
+from turnax.algos import logprobs
+from turnax.algos.packing import Packing, pack
+from turnax.algos.policy.architecture import ComputeConfig, LayerType
 from turnax.algos.policy.attention import KV, View, attend, empty_pool, written
-from turnax.algos.policy.fused_attention import KERNELS, attend_fused
+from turnax.algos.policy.fused_attention import attend_fused, needed_tiles, tiled_bounds
 from turnax.algos.policy.matmul import linear, matmul
+from turnax.algos.policy.transformer import layer_contexts
 
 BLOCKS, TOKENS, HEADS, KV_HEADS, D, LISTED = 5, 7, 4, 2, 8, 23
 RNG = np.random.default_rng(0)
@@ -40,7 +43,7 @@ def plain(queries, pool, view, prefix, compute):
         scores = jnp.where(visible, jnp.einsum("qhd,hkd->hqk", q, k) / D**0.5, -jnp.inf)
         return jnp.einsum("hqk,hkd->qhd", jax.nn.softmax(scores), v)
 
-    return jax.vmap(block)(queries, *view)
+    return jax.vmap(block)(queries, *view[:3])
 
 
 def both_ways(attention, prefix, compute=None):
@@ -59,18 +62,44 @@ def test_chunks_give_plain_attention_and_its_gradient(tile, prefix):
     assert relative_error(actual, both_ways(plain, prefix)) < 1e-6
 
 
-@pytest.mark.parametrize(
-    ("kernel", "on_cpu", "prefix"),
-    [
-        ("cudnn", {"implementation": "xla"}, None),
-        ("cudnn", {"implementation": "xla"}, PREFIX),
-        ("splash", {"interpret": True}, PREFIX),
-    ],
-)
-def test_fused_kernels_give_plain_attention_and_its_gradient(monkeypatch, kernel, on_cpu, prefix):
-    monkeypatch.setitem(KERNELS, kernel, functools.partial(KERNELS[kernel], **on_cpu))
-    actual = both_ways(attend_fused, prefix, ComputeConfig(fused_attention=kernel))
-    assert relative_error(actual, both_ways(plain, prefix)) < 1e-5
+def tree_view(groups, window=None):
+    """Groups of three rows of 64 tokens, which share their first 20."""
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(50, size=(groups, 3, 64))
+    tokens[..., :20] = tokens[:, :1, :20]
+    tokens = tokens.reshape(-1, 64)
+    packed = pack(
+        tokens, np.broadcast_to(np.arange(64) > 0, tokens.shape), Packing(160 * groups, 16)
+    )
+    _, positions, view = logprobs._inputs(jax.tree.map(lambda x: x[0], packed.trees))
+    arch = dataclasses.replace(ARCH, layer_types=(LayerType(window=window),))
+    return layer_contexts(arch, view, positions, positions.ravel()[view.slots], 11)[0].view
+
+
+@pytest.mark.parametrize(("prefix", "window"), [(None, None), (PREFIX, None), (PREFIX, 30)])
+def test_the_sparse_kernel_gives_the_same_attention_and_gradient(prefix, window):
+    view, rng = tree_view(2, window), np.random.default_rng(1)
+    queries, cotangent = rng.standard_normal((2, 20, 16, HEADS, D), np.float32)
+    pool, is_real = (
+        KV(*rng.standard_normal((2, KV_HEADS, 320, D), np.float32)),
+        view.visible.any(-1),
+    )
+
+    @jax.jit(static_argnums=0)
+    def run(attention):
+        def out(q, own, shared):
+            compute = ComputeConfig(fused_attention="interpreter")
+            return attention(q, own, view, shared, compute) * is_real[..., None, None]
+
+        result, backward = jax.vjp(out, *jax.tree.map(jnp.array, (queries, pool, prefix)))
+        return result, backward(cotangent)
+
+    assert relative_error(run(attend_fused), run(attend)) < 1e-5
+
+
+def test_the_sparse_kernels_work_grows_with_the_tokens_and_not_with_their_square():
+    few, many = (needed_tiles(*tiled_bounds(tree_view(n), 11, 32)).sum() for n in (4, 40))
+    assert many < 12 * few
 
 
 def test_a_bfloat16_product_rounds_its_operands_and_nothing_else():

@@ -1,7 +1,6 @@
 """What a GPU and a TPU would run, lowered for them without the hardware."""
 
 import dataclasses
-import functools
 import re
 
 import jax
@@ -11,7 +10,6 @@ import pytest
 from support.runs import context_and_weights, quick_config
 from turnax.algos import update
 from turnax.algos.policy import decoding
-from turnax.algos.policy.fused_attention import KERNELS
 from turnax.experiments.core.placement import place
 from turnax.experiments.inference import model_runner
 from turnax.experiments.inference.scoring import trained_rows
@@ -23,6 +21,7 @@ from turnax.experiments.training.learner import Learner
 from turnax.experiments.training.parts import policy_objective
 from turnax.experiments.training.stage import fresh_optimizer_state
 
+UNCHECKED = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
 TWO = tuple(jax.devices()[:2])
 
 
@@ -33,11 +32,9 @@ def game():
 
 
 @pytest.fixture(params=[("tpu", "tpu"), ("gpu", "cuda")], ids=["tpu", "cuda"])
-def lower(request, game, monkeypatch):
+def lower(request, game):
     """Lowers `function(arch, *args)`, and checks that its products are in bfloat16."""
     kind, platform = request.param
-    # cuDNN's lowering asks the GPU for its version.
-    monkeypatch.setitem(KERNELS, "cudnn", functools.partial(KERNELS["cudnn"], implementation="xla"))
     how = compute.preferred_compute(game[0].model.arch, "auto", kind)
     arch = dataclasses.replace(game[0].model.arch, compute=how)
 
@@ -45,7 +42,9 @@ def lower(request, game, monkeypatch):
         leaves, tree = jax.tree.flatten(args)
         flat = jax.jit(lambda *x: jax.tree.leaves(function(arch, *tree.unflatten(x))))
         with jax.default_matmul_precision(None):
-            text = jax.export.export(flat, platforms=[platform])(*leaves).mlir_module()
+            text = jax.export.export(flat, platforms=[platform], disabled_checks=UNCHECKED)(
+                *leaves
+            ).mlir_module()
         assert re.search(r"dot_general.*\(tensor<\w*xbf16>, tensor<\w*xbf16>\) -> \S*xf32", text)
         return platform, text
 
@@ -66,7 +65,7 @@ def test_the_update_lowers(game, lower, shard):
 
     batch = Learner(context.model.arch, TWO, 128).batch(rows, 1.0)
     platform, text = lower(step, state, batch, objective, update.Optimizer(1e-3))
-    assert ("tpu_custom_call" in text) == (platform == "tpu")
+    assert {"tpu": "tpu_custom_call", "cuda": "triton"}[platform] in text
     assert bool(re.search(r"all_gather.*xbf16>", text)) == ("reduce_scatter" in text) == shard
 
 
@@ -110,18 +109,21 @@ def test_a_cpu_uses_bfloat16_where_it_pays(game, monkeypatch, width, flags, prec
 
 
 @pytest.mark.parametrize(
-    ("kernel", "warning"),
+    ("backend", "is_broken", "warning"),
     [
-        (functools.partial(KERNELS["cudnn"], implementation="xla"), None),
-        (lambda q, k, v, mask: q, "its results differ"),
-        (KERNELS["cudnn"], "cudnn attention is not used"),
+        ("interpreter", False, None),
+        ("interpreter", True, "its results differ"),
+        ("triton", False, "triton attention is not used"),
     ],
 )
-def test_a_kernel_is_used_only_if_it_passes_a_trial(game, monkeypatch, caplog, kernel, warning):
-    monkeypatch.setitem(compute._KERNELS, "cpu", "cudnn")
-    monkeypatch.setitem(KERNELS, "cudnn", kernel)
+def test_a_kernel_is_used_only_if_it_passes_a_trial(
+    game, monkeypatch, caplog, backend, is_broken, warning
+):
+    monkeypatch.setitem(compute._KERNELS, "cpu", backend)
+    if is_broken:
+        monkeypatch.setattr(compute, "attend_fused", lambda q, *_: q)
     how = compute.choose_compute(game[0].model.arch, "bfloat16", jax.devices("cpu")[0])
-    assert how.fused_attention == (None if warning else "cudnn")
+    assert how.fused_attention == (None if warning else backend)
     assert warning in caplog.text if warning else not caplog.text
 
 
