@@ -12,4 +12,5 @@ NAMES = (
     "hacking",
     "stages",
     "evolution",
+    "gigpo",
 )

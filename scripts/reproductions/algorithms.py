@@ -18,7 +18,7 @@ from turnax.experiments.studies.reproduction.running import Reproduction
 from turnax.experiments.studies.reproduction.verdicts import Part, above
 
 SEEDS = 10
-STEPS, TASKS, UPDATES = 40, 16, 2  # the last two in each step
+STEPS, TASKS, UPDATES = 40, 8, 2  # the last two in each step
 GUESS = {"name": "textarena/GuessTheNumber-v0", "max_number": 7, "max_turns": 2}
 ENVIRONMENTS: dict[str, Keys] = {
     "game": {"extends": "game"},
@@ -26,7 +26,7 @@ ENVIRONMENTS: dict[str, Keys] = {
 }
 SHARED = {"steps": STEPS, "rl.tasks": TASKS, "rl.minibatches": UPDATES, "curriculum": "off"}
 SHARED |= {
-    "eval.every": 8,
+    "eval.every": 10,
     "tune": {"rl.learning_rate": [6e-4, 2e-3, 6e-3], "rl.kl_coef": [0.01, 0.03, 0.1]},
 }
 ARMS: dict[str, Keys] = {
@@ -39,7 +39,7 @@ ARMS: dict[str, Keys] = {
     "DMPO": {
         "algo": "dmpo",
         "steps": STEPS * UPDATES,
-        "eval.every": 8 * UPDATES,
+        "eval.every": 10 * UPDATES,
         "preference.tasks": STEPS * TASKS,
         "preference.batch_size": TASKS,
         "preference.schedule": "linear",

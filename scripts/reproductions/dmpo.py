@@ -1,6 +1,7 @@
-"""DMPO against DPO on the game, with the expert's episode chosen over two kinds of failure.
+"""DMPO against DPO on the game, with the expert's episode chosen over the novice's failure.
 
-The control has the first kind's pairs, with the longer side cut to the length of the shorter.
+That is clean or noisy. The control has the clean pairs, with the longer side cut to the length of
+the shorter.
 """
 
 import functools
@@ -10,15 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from turnax.envs import text
 from turnax.envs.gym_view import GymView
 from turnax.experiments.config.schema import EnvConfig, RolloutConfig
 from turnax.experiments.core.files import write_text
-from turnax.experiments.runs import style
 from turnax.experiments.runs.formatting import SUCCESS
-from turnax.experiments.runs.style import Panel
 from turnax.experiments.studies.comparison import figures
 from turnax.experiments.studies.reproduction.experiment import Experiment, Keys
 from turnax.experiments.studies.reproduction.measures import firsts
@@ -32,9 +30,10 @@ from turnax.experiments.tasks.runner import EnvRunner
 Script = Callable[[Any, np.random.Generator], str]
 
 SEEDS = 20
-PAIRS, GAMMAS, DEFAULT_GAMMA = 256, (0.3, 0.7, 0.95), 0.7
-SHARED = {"extends": "game-dpo", "steps": 100, "preference.batch_size": 16, "eval.every": 0}
+PAIRS = 256
+SHARED = {"extends": "game-dpo", "steps": 100, "preference.batch_size": 16, "eval.every": 25}
 SHARED |= {"tune": {"preference.learning_rate": [2e-4, 5e-4, 1.2e-3], "algo.beta": [0.3, 1.0, 3.0]}}
+ARMS: dict[str, Keys] = {"DPO": {"algo": "dpo"}, "DMPO": {"algo": "dmpo"}}
 CONTROL = "equal lengths"
 
 
@@ -43,9 +42,9 @@ def _scripted(name: str) -> Script:
 
 
 def _rambler(env: GymView, rng: np.random.Generator) -> str:
-    """The expert, but 40% of its turns are a random call."""
+    """The novice, but 40% of its turns are a random call."""
     if rng.random() >= 0.4:
-        return env.demonstrators["expert"](rng)
+        return env.demonstrators["novice"](rng)
     tool = int(rng.integers(len(env.declaration.tools)))
     return text.call_text(env.declaration, tool, [int(rng.integers(2))])
 
@@ -79,36 +78,18 @@ def _data(experiment: Experiment, condition: str, seed: int) -> Keys:
     return {"preference.data": str(path)}
 
 
-def _by_gamma(title: str, gammas: tuple[float, ...], finals: list[np.ndarray]) -> Panel:
-    """`finals` are DPO's, and then DMPO's for each γ."""
-
-    def draw(axes: Axes) -> None:
-        dpo_look, dmpo_look = style.looks(["dpo", "dmpo"])
-        figures.band(axes, [0, 1], np.transpose(finals[:1] * 2), "DPO", dpo_look | {"marker": ""})
-        figures.band(axes, gammas, np.transpose(finals[1:]), "DMPO", dmpo_look)
-        style.as_shares(axes, "final held-out success")
-        axes.set(title=title, xlabel="γ", xticks=gammas, xlim=(0.2, 1))
-
-    return Panel(draw)
-
-
 def study(experiment: Experiment) -> Reproduction:
-    gammas = (DEFAULT_GAMMA,) if experiment.toy else GAMMAS
-    arms: dict[str, Keys] = {"DPO": {"algo": "dpo"}}
-    arms |= {f"DMPO {gamma}": {"algo": "dmpo", "algo.gamma": gamma} for gamma in gammas}
     warm = experiment.warm_start("game", {"extends": "game"}, for_tuning=True)
     leads, gains, panels = {}, [], {}
     for condition in REJECTED:
         per_seed = warm, functools.partial(_data, experiment, condition)
-        methods = experiment.train(condition, SHARED, arms, per_seed, budget=8)
-        finals = [method.finals(SUCCESS) for method in methods.values()]
-        panels[condition] = _by_gamma(condition, gammas, finals)
-        leads[condition] = methods[f"DMPO {DEFAULT_GAMMA}"].finals(SUCCESS) - finals[0]
-        gain = finals[0] - firsts(methods["DPO"], SUCCESS)
+        dpo, dmpo = experiment.train(condition, SHARED, ARMS, per_seed, budget=8).values()
+        panels[condition] = figures.curves([dpo, dmpo], SUCCESS, title=condition)
+        leads[condition] = dmpo.finals(SUCCESS) - dpo.finals(SUCCESS)
+        gain = dpo.finals(SUCCESS) - firsts(dpo, SUCCESS)
         gains.append(above(f"DPO learns with {condition}", "its gain", gain, 0, matters=0.02))
-    measure = f"final success, DMPO at γ = {DEFAULT_GAMMA} less DPO"
     *parts, control = (
-        above(f"It does with {condition}", measure, lead, 0, matters=0.02)
+        above(f"It does with {condition}", "final success, DMPO less DPO", lead, 0, matters=0.02)
         for condition, lead in leads.items()
     )
     extra = leads["unequal lengths"] - leads[CONTROL]

@@ -79,6 +79,19 @@ def test_a_pool_has_as_many_taught_tasks_as_asked():
     assert (len(enemies), np.isin(enemies, [RIFLEMAN, SNIPER]).sum()) == (128, 16)
 
 
+def test_the_trainee_fails_the_hard_pool_and_solves_some_of_what_is_proposed_from_it():
+    env, rng = variants.half_known(most=1), np.random.default_rng(0)
+    declared = env.declaration
+    assert not any(demonstrate(env, "trainee", task).success for task in range(40))
+    assert all(demonstrate(env, "expert", task).success for task in range(10))
+    parents = [declared.space.content(declared.tasks["train"], task) for task in range(100)]
+    proposed = [variants.more_alike(parent, rng) for parent in parents]
+    for task in proposed:
+        declared.space.check(task)
+    unknown = np.sum([np.array(task["alerts"]) >= variants.ops.KNOWN for task in proposed], -1)
+    assert 0.1 < np.mean(unknown <= 1) < 0.5  # it does not know which kinds are easy
+
+
 @pytest.mark.parametrize(("repairs", "most_errors"), [(False, 0), (True, 3)])
 def test_with_independent_errors_an_operators_success_is_binomial(repairs, most_errors):
     success = horizon_cliff.scripted_success(30, 4000, 0, repairs, False)

@@ -161,4 +161,5 @@ def _toy_sizes(config: Config) -> Keys:
 def _stop_at_any(errors: Mapping[str, str | None]) -> None:
     for point, error in errors.items():
         if error:
-            raise UserError(f"{point} failed: {error}. The same command goes on from there.")
+            cause = error.rstrip(".")
+            raise UserError(f"{point} failed: {cause}. The same command goes on from there.")

@@ -7,10 +7,18 @@ imports, so each declaration is made, and compiled, once.
 from typing import Any
 
 from turnax.scripts.reproductions.variants.game import partly_mastered, rare_crossings, routes
-from turnax.scripts.reproductions.variants.ops import any_horizon
-from turnax.scripts.reproductions.variants.sop import Chatty, exceptional
+from turnax.scripts.reproductions.variants.ops import any_horizon, half_known, more_alike
+from turnax.scripts.reproductions.variants.sop import Chatty
 
-__all__ = ["Chatty", "any_horizon", "exceptional", "partly_mastered", "rare_crossings", "routes"]
+__all__ = [
+    "Chatty",
+    "any_horizon",
+    "half_known",
+    "more_alike",
+    "partly_mastered",
+    "rare_crossings",
+    "routes",
+]
 
 
 def named(factory: str, **options: Any) -> dict[str, Any]:
