@@ -128,7 +128,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--out", metavar="DIR|URL", help="default: runs/NAME")
     parser.add_argument(
-        "--shard", type=_shard, default=(0, 1), metavar="I/N", help="every Nth point"
+        "--shard", type=_shard, default=(0, 1), metavar="I/N", help="one of N equal shares"
     )
     parser.add_argument("--workers", **workers)
     parser.add_argument("--accept-changes", **accept)
@@ -145,6 +145,9 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument(
         "--difference", type=float, metavar="D", help="for the seeds needed. Default: 0.05"
     )
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument("--rename", nargs=2, metavar=("OLD", "NEW"), help="a method", **repeated)
+    parser.add_argument("--omit", metavar="LABEL", help="a method to leave out", **repeated)
 
     parser = command("reproduce", commands.run_reproduce, "Test a published claim at small scale.")
     parser.add_argument("name", choices=reproductions.NAMES)

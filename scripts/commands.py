@@ -86,7 +86,8 @@ def run_sweep(args: argparse.Namespace) -> int:
     errors = experiments.sweep(args.file, out, args.overrides, **options)
     failed = [name for name, error in errors.items() if error]
     points = sum(not name.startswith("tuning/") for name in errors)
-    print(f"{len(errors) - len(failed)} of {points} points are finished, in {out}.")
+    whose = "this shard's " * (args.shard[1] > 1)
+    print(f"{len(errors) - len(failed)} of {whose}{points} points are finished, in {out}.")
     for name in failed:
         print(f"  {name} failed: {errors[name]}")
     print("The same command tries those again." if failed else f"See `turnax compare {out}`.")
@@ -94,8 +95,8 @@ def run_sweep(args: argparse.Namespace) -> int:
 
 
 def run_compare(args: argparse.Namespace) -> None:
-    options = _options(args, "out", "metric", "heatmap", "difference")
-    for result in experiments.compare(args.folders, **options):
+    options = _options(args, "out", "metric", "heatmap", "difference", "omit")
+    for result in experiments.compare(args.folders, rename=dict(args.rename), **options):
         print(f"{result['text']}\nThe figures and tables are in {result['folder']}.")
 
 

@@ -20,6 +20,7 @@ Layer = dict[str, Any]
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.yaml"))}
 
+SWEEP_KEYS = "arms", "grid", "seeds", "tune", "tune_budget", "tune_seeds"
 # `algo: grpo` is short for `algo: {name: grpo}`.
 _SHORTHANDS = dict.fromkeys(["env", "policy", "algo", "preference.algo", "rl.judge"], "name") | {
     "curriculum": "mode"
@@ -31,6 +32,8 @@ _OPEN = {"env": EnvConfig, "algo": AlgoConfig, "preference.algo": AlgoConfig}
 def load_config(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> Config:
     """Reads a preset's name, a YAML file or a dictionary, and applies `key=value` overrides."""
     layer = merge(_read(source), parse_overrides(overrides))
+    if found := [key for key in SWEEP_KEYS if key in layer]:
+        raise UserError(f"{found[0]} goes at the top of a sweep file, which `turnax sweep` runs")
     layer = _map_open(layer, lambda s, key: s if key == "env" else complete_algorithm(s, key))
     return from_dict(layer)
 

@@ -11,6 +11,8 @@ from pydantic_core import ErrorDetails
 
 from turnax.experiments.core.errors import UserError, suggestion
 
+_QUOTED_NUMBER = r"'[-+]?[\d.]+([eE][-+]?\d+)?'"
+
 
 def checked(kind: Any, value: Any, where: str = "") -> Any:
     """`value` as an instance of the type `kind`."""
@@ -50,7 +52,9 @@ def _explain(error: ErrorDetails, kind: Any, where: str) -> str:
         return f"{key} is a section and cannot be {given}. Its keys: {', '.join(choices)}"
     if error["type"] == "value_error":
         return f"{key or 'config'}: {error['ctx']['error']}"
-    return f"{key} cannot be {given}: {error['msg'].replace('Input', 'it', 1)}"
+    is_quoted = error["type"] in ("float_type", "int_type") and re.fullmatch(_QUOTED_NUMBER, given)
+    advice = ", with no quotes" if is_quoted else ""
+    return f"{key} cannot be {given}: {error['msg'].replace('Input', 'it', 1)}{advice}"
 
 
 def _nearest_key(key: str, keys: list[str]) -> str:

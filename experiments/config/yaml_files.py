@@ -33,7 +33,8 @@ def parse_yaml(text: str, where: str) -> Any:
         value = copy.deepcopy(_load(text))
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{where}{line}: {error.problem}") from None
+        problem = str(error.problem).partition(" with value ")[0]  # which is not yet read in full
+        raise UserError(f"{where}{line}: {problem}") from None
     except RecursionError:
         raise UserError(f"{where} is nested more than {MAX_DEPTH} levels deep") from None
     except (YAMLError, ValueError, TypeError, KeyError) as error:

@@ -84,7 +84,9 @@ class RunFolder:
     def info(self) -> dict[str, Any]:
         """`run.json`, of a format that this release can read."""
         if not self.is_run:
-            raise UserError(f"{self.path} is not a run folder: it has no run.json")
+            inner = self.path / "runs"
+            hint = f". A sweep's runs are in {inner}" if inner.is_dir() else ""
+            raise UserError(f"{self.path} is not a run folder: it has no run.json{hint}")
         return files.read_versioned(self.path / "run.json", FORMAT_VERSION)
 
     def config(self) -> Config:

@@ -28,6 +28,9 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
                 f"{least.label} {least.total(budget):,.0f}. Compare curves, and not final scores."
             )
     yield from tuning_caveats(methods)
+    marks = [(method.settings, method.runs[0].sources) for method in methods]
+    if same := [m.label for m, mark in zip(methods, marks, strict=True) if marks.count(mark) > 1]:
+        yield f"Some methods differ in name alone: {listed(same)}."
     firsts = [method.runs[0] for method in methods]
     labelled = [*telling_keys(firsts), "algo.name", "algo.advantage", "algo.loss", "algo.reduction"]
     labelled += ["algo.selector", *tuned_keys(firsts)]
@@ -83,7 +86,9 @@ def tuning_caveats(methods: Sequence[Method]) -> Iterator[str]:
     if edges := [f"{name} ({', '.join(own.edges)})" for name, own in tuned.items() if own.edges]:
         yield f"The best setting is at the edge of those tried: {listed(edges)}."
     if flat := [name for name, own in tuned.items() if not own.learns]:
-        yield f"In tuning, no setting clearly improved on its start: {listed(flat)}."
+        yield f"In tuning, no setting clearly learned: {listed(flat)}."
+    if stale := [name for name, own in tuned.items() if not own.is_current]:
+        yield f"A later search is unfinished, and may choose another setting: {listed(stale)}."
     if failed := [name for name, own in tuned.items() if not all(x for _, x in own.trials)]:
         yield f"Some tuning runs failed, and their settings were passed over: {listed(failed)}."
 

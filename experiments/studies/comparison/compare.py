@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from turnax.experiments.studies.comparison.methods import (
     find_runs,
     group,
     is_share,
+    relabelled,
     telling_keys,
     value_text,
 )
@@ -37,12 +38,15 @@ def compare(
     metric: str | None = None,
     heatmap: Sequence[str] | None = None,
     difference: float | None = None,
+    rename: Mapping[str, str] | None = None,
+    omit: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """One comparison for each environment, in a folder of its own if there are several.
 
     The metric is by default success, or the return in an environment without verdicts.
     Each has the `folder`, the rows of the `summary`, the `pairs` and the `tuning`, the `notes`,
-    and the `text`. `difference` is that for which it works out the seeds needed.
+    and the `text`. `difference` is that for which it works out the seeds needed. `rename` and
+    `omit` name methods by the labels that they would otherwise have.
     """
     if difference is not None and not 0 < difference < math.inf:
         raise UserError(f"the difference must be above 0, and not {difference}")
@@ -68,8 +72,9 @@ def compare(
         raise UserError(f"no run logged {wanted} in its last stage. {suggestion(wanted, known)}")
 
     planned = []
-    for env, own in by_env.items():
-        methods, copies = _without_copies(group(own))
+    grouped = {env: group(own) for env, own in by_env.items()}
+    for env, chosen in relabelled(grouped, rename or {}, omit).items():
+        methods, copies = _without_copies(chosen)
         folder = out / (re.sub(r"[^\w-]+", "_", env) if len(by_env) > 1 else "")
         keys = _heat_map_keys(methods, heatmap)
         if (difference or 0) > 1 and is_share(metrics[env]):
@@ -107,7 +112,9 @@ def write_comparison(
     drawn: dict[str, dict[str, Panel]] = {
         "curves": {name: figures.curves(methods, metric, b) for b, name in BUDGET_COLUMNS.items()},
         "final": {"": figures.final_scores(methods, metric)},
-        "improvement": {"": figures.improvements(methods, metric)} if is_paired else {},
+        "improvement": {"": figures.improvements(methods, metric, environments)}
+        if is_paired
+        else {},
         "pass_at_k": {"": figures.pass_at_k(methods)} if data["pass_at_k"].rows else {},
         "heatmap": {"": figures.heat_map(methods, metric, heat_map_keys)} if heat_map_keys else {},
         "sensitivity": figures.sensitivity(methods),
@@ -127,9 +134,8 @@ def write_comparison(
     for name, panels in drawn.items():
         if panels:
             style.write_figure(panels, out / name, warnings)
-    method = f"{metric}, as the interquartile mean over seeds, with a 95% interval.\n"
     shown = [table.markdown() for table in made.values() if table.rows]
-    text = "\n".join(filter(None, [method, *shown, tables.bullets(notes)]))
+    text = "\n".join(filter(None, [*shown, tables.bullets(notes)]))
     images = "".join(f"\n![{name}]({name}.png)\n" for name, panels in drawn.items() if panels)
     write_text(out / "comparison.md", text + images)
     rows = {name: table.data() for name, table in made.items()}
@@ -146,7 +152,7 @@ def _remarks(
 ) -> Iterator[str]:
     """What is worth knowing, and casts no doubt on the figures."""
     if needed := [row["seeds_needed"] for row in pairs.rows if row["seeds_needed"]]:
-        gap = f"{100 * difference:g} points" if is_share(metric) else f"{difference:g}"
+        gap = tables.difference_text(difference, metric)
         yield (
             f"To detect a difference of {gap} between any two methods, four times in five, "
             f"would take about {max(needed):,} seeds each."

@@ -8,7 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from turnax.experiments.core.statistics import improvement, iqm, iqm_interval
+from turnax.experiments.core.statistics import (
+    ENOUGH_SEEDS,
+    LEVEL,
+    improvement,
+    iqm,
+    iqm_interval,
+    pairwise_p_values,
+)
 from turnax.experiments.runs import style
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.formatting import RETURN, SUCCESS
@@ -75,7 +82,7 @@ def curves(
 def intervals(
     methods: Sequence[Method], scores: Sequence[np.ndarray], are_shares: bool = True, **labels: str
 ) -> Panel:
-    """A row for each method, with a tick for each of its runs."""
+    """A row for each method, with a dot for each of its runs. They are spread, so ties show."""
     names = [wrapped(method.label, _ON_AXIS) for method in methods]
 
     def draw(axes: Axes) -> None:
@@ -83,13 +90,14 @@ def intervals(
             value, low, high = iqm_interval(own, are_shares=are_shares)
             bar: Look = {"linewidth": 8, "alpha": 0.35, "solid_capstyle": "butt"}
             axes.plot([low, high], [row, row], color=look["color"], **bar)
-            axes.plot(own, np.full(len(own), row), "|", color="black", markersize=6, alpha=0.6)
             axes.plot(value, row, markersize=5, **look)
+            places = row + 0.6 * ((np.arange(len(own)) + 0.5) / len(own) - 0.5)
+            axes.plot(own, places, ".", color="black", markersize=3, markeredgewidth=0)
         axes.set_yticks(range(len(methods)), names)
         axes.set(ylim=(len(methods) - 0.5, -0.5), **labels)
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         if are_shares:
-            axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.xaxis.set_major_formatter(lambda x, _: f"{100 * x:.4g}%")
 
     return Panel(draw, 0.7 + _row_height(names) * len(methods))
 
@@ -139,6 +147,8 @@ def _draw_sensitivity(methods: Sequence[Method], key: str, axes: Axes) -> None:
         axes.plot([*means], [*means.values()], label=name, linewidth=1.2, markersize=3, **look)
         axes.plot([*best], [*best.values()], ".", color=colour, markersize=2, alpha=0.5)
         axes.plot(chosen, means[chosen], "o", color=colour, markersize=9, fillstyle="none")
+    every = (x for m in methods if m.tuning for _, scores in m.tuning.trials for x in scores)
+    axes.update_datalim([(1, x) for x in every], updatex=False)  # one scale for all the keys
     if is_log:
         axes.set_xscale("log")
     else:
@@ -149,13 +159,17 @@ def _draw_sensitivity(methods: Sequence[Method], key: str, axes: Axes) -> None:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def improvements(methods: Sequence[Method], metric: str) -> Panel:
+def improvements(methods: Sequence[Method], metric: str, environments: int = 1) -> Panel:
     finals, labels = [m.finals(metric) for m in methods], [m.label for m in methods]
     chances = np.array([[improvement(a, b).value for b in finals] for a in finals])
     np.fill_diagonal(chances, np.nan)
-    title = f"P(X above Y) in final {name_of(metric, methods)}"
+    texts = np.vectorize("{:.2f}".format, [object])(chances)
+    for (i, j), (_, corrected) in pairwise_p_values(finals, environments).items():
+        if corrected < LEVEL and min(len(finals[i]), len(finals[j])) >= ENOUGH_SEEDS:
+            texts[[i, j], [j, i]] += "*"
+    title = f"P(X above Y) in final {name_of(metric, methods)}. Only those with * are significant"
     rows, columns = ("method X", labels), ("method Y", labels)
-    return _matrix(chances, rows, columns, title, "{:.2f}", "RdBu", (0, 1))
+    return _matrix(chances, texts, rows, columns, title, "RdBu", (0, 1))
 
 
 def heat_map(methods: Sequence[Method], metric: str, keys: Sequence[str]) -> Panel:
@@ -170,15 +184,17 @@ def heat_map(methods: Sequence[Method], metric: str, keys: Sequence[str]) -> Pan
     )
     form = "{:.1%}" if metric == SUCCESS else "{:.3g}"
     title = f"IQM of final {name_of(metric, methods)}"
-    return _matrix(cells, rows, columns, title, form, "cividis")
+    return _matrix(
+        cells, np.vectorize(form.format, [object])(cells), rows, columns, title, "cividis"
+    )
 
 
 def _matrix(
     cells: np.ndarray,
+    texts: np.ndarray,
     rows: tuple[str, list[str]],
     columns: tuple[str, list[str]],
     title: str,
-    form: str,
     colours: str,
     limits: tuple[float | None, float | None] = (None, None),
 ) -> Panel:
@@ -190,13 +206,13 @@ def _matrix(
         for row, column in np.argwhere(~np.isnan(cells)):
             light = np.dot(image.cmap(image.norm(cells[row, column]))[:3], [0.3, 0.59, 0.11])
             look: Look = {"ha": "center", "va": "center", "color": "w" if light < 0.5 else "k"}
-            axes.text(column, row, form.format(cells[row, column]), fontsize=7, **look)
+            axes.text(column, row, texts[row, column], fontsize=7, **look)
         axes.grid(False)
         axes.set_yticks(range(len(cells)), left)
         _label_columns(axes, below)
         axes.set(ylabel=plain(rows[0]), xlabel=plain(columns[0]), title=wrapped(title, 2))
 
-    height = 0.9 + style.width_of(below) + _row_height(left) * len(cells)
+    height = 1.0 + style.width_of(below) + _row_height(left) * len(cells)
     width = 0.4 + style.width_of(left) + max(0.38, _row_height(below)) * len(below)
     return Panel(draw, height, max(width, style.COLUMN))
 

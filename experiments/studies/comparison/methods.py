@@ -6,7 +6,7 @@ import json
 import re
 import statistics
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from turnax.experiments.config.loading import flatten, storable
 from turnax.experiments.config.schema import Config
-from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.runs import evaluations
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.formatting import headline
@@ -201,6 +201,24 @@ def group(runs: Sequence[Run]) -> list[Method]:
         return ", ".join(filter(None, [run.arm, *values])) or run.config.algo.name
 
     return [method for own in groups.values() for method in _by_sources(label(own[0]), own)]
+
+
+def relabelled(
+    by_env: Mapping[str, Sequence[Method]], rename: Mapping[str, str], omit: Sequence[str]
+) -> dict[str, list[Method]]:
+    """An environment that has no method left is dropped."""
+    labels = {method.label for methods in by_env.values() for method in methods}
+    for label in sorted({*rename, *omit} - labels):
+        raise UserError(f"no method has the label {label!r}. {suggestion(label, labels)}")
+    if labels <= {*omit}:
+        raise UserError("every method is omitted")
+    kept = {
+        env: [Method(rename.get(m.label, m.label), m.runs) for m in own if m.label not in omit]
+        for env, own in by_env.items()
+    }
+    if any(len({method.label for method in own}) < len(own) for own in kept.values()):
+        raise UserError("two methods would have the same label. Omit one, or rename it too.")
+    return {env: own for env, own in kept.items() if own}
 
 
 def _by_sources(label: str, runs: list[Run]) -> list[Method]:

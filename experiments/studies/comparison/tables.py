@@ -23,11 +23,14 @@ from turnax.experiments.studies.comparison.methods import (
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+_HEADINGS = {"final_iqm": "Final IQM", "curve_iqm": "Curve IQM", "chance_x_higher": "P(X above Y)"}
+_HEADINGS |= {"p_value": "p-value", "p_corrected": "Corrected p"}
 
 
 class Table(NamedTuple):
     rows: list[dict[str, Any]]  # a cell is text, a number or an `Interval`
     form: str = ".3g"  # of its intervals
+    caption: str = ""
 
     def data(self) -> list[dict[str, Any]]:
         """With each interval as three numbers, and None for NaN."""
@@ -39,7 +42,8 @@ class Table(NamedTuple):
     def markdown(self) -> str:
         lines = [list(map(for_markdown, row)) for row in self._cells()]
         lines.insert(1, ["---"] * len(lines[0]))
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return f"{for_markdown(self.caption)}\n\n{table}"
 
     def latex(self, warnings: Sequence[str]) -> str:
         """It needs the booktabs package."""
@@ -47,7 +51,7 @@ class Table(NamedTuple):
         columns = "".join("l" if isinstance(cell, str) else "r" for cell in self.rows[0].values())
         rules = f"\\toprule\n{head}\\midrule\n{''.join(body)}\\bottomrule\n"
         across = f"\\multicolumn{{{len(columns)}}}{{p{{0.95\\linewidth}}}}"
-        lines = (_for_latex(" ".join(warning.split())) for warning in warnings)
+        lines = (_for_latex(" ".join(note.split())) for note in [self.caption, *warnings])
         below = "".join(f"{across}{{\\footnotesize {line}}} \\\\\n" for line in lines)
         return f"\\begin{{tabular}}{{{columns}}}\n{rules}{below}\\end{{tabular}}\n"
 
@@ -67,7 +71,7 @@ class Table(NamedTuple):
 
     def _cells(self) -> list[list[str]]:
         head = [
-            name if "." in name else name.replace("_", " ").capitalize().replace("iqm", "IQM")
+            _HEADINGS.get(name, name if "." in name else name.replace("_", " ").capitalize())
             for name in self.rows[0]
         ]
         return [head, *([self._shown(cell) for cell in row.values()] for row in self.rows)]
@@ -90,7 +94,8 @@ def summary(methods: Sequence[Method], metric: str, form: str) -> Table:
         row |= {"curve_iqm": statistics.iqm_interval(whole, are_shares=shares)}
         row |= {"lost_episodes": sum(run.lost_episodes() for run in method.runs)}
         rows.append(row | {column: method.total(b) for b, column in BUDGET_COLUMNS.items()})
-    return Table(rows, form)
+    caption = f"{metric}, as the interquartile mean (IQM) over seeds, with a 95% interval."
+    return Table(rows, form, caption)
 
 
 def pairs(
@@ -111,7 +116,15 @@ def pairs(
         )
         row = {"x": x.label, "y": y.label, "chance_x_higher": chance, "p_value": p}
         rows.append(row | {"p_corrected": corrected, "higher": higher, "seeds_needed": needed})
-    return Table(rows, ".2f")
+    caption = (
+        f"Final {metric}, with a 95% interval and Mann and Whitney's test. The seeds needed are "
+        f"for a difference of {difference_text(difference, metric)}."
+    )
+    return Table(rows, ".2f", caption)
+
+
+def difference_text(difference: float, metric: str) -> str:
+    return f"{100 * difference:g} points" if is_share(metric) else f"{difference:g}"
 
 
 def chosen_settings(methods: Sequence[Method]) -> Table:
@@ -124,7 +137,7 @@ def chosen_settings(methods: Sequence[Method]) -> Table:
         for method in methods
         if (own := method.tuning)
     ]
-    return Table(rows)
+    return Table(rows, caption="The settings that tuning chose, on training tasks.")
 
 
 def bullets(notes: Sequence[str]) -> str:

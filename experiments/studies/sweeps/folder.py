@@ -44,6 +44,7 @@ class Tuning:
     chosen: Setting
     edges: list[str]  # the keys in which a further value was not tried
     learns: bool
+    is_current: bool = True  # and not while a later search is under way
 
 
 class SweepFolder:

@@ -1,6 +1,7 @@
 """Reads a sweep file, which is a config with `arms`, `grid`, `seeds` and `tune`."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,8 +12,9 @@ from typing import Any, NamedTuple
 
 from turnax.experiments.config import loading
 from turnax.experiments.config.schema import Config
+from turnax.experiments.config.validation import all_keys
 from turnax.experiments.config.yaml_files import read_yaml
-from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.core.redaction import secrets_in
 from turnax.experiments.studies.sweeps.points import MethodSpec, Point, joined, refuse
 from turnax.experiments.studies.sweeps.search import Setting, first_settings
@@ -24,7 +26,7 @@ from turnax.experiments.studies.sweeps.tuning import (
 )
 
 MOST_POINTS = 10_000
-_OWN_KEYS = re.compile(r"(seeds|grid|arms|tune|tune_budget|tune_seeds)[.=]")
+_OWN_KEYS = re.compile(f"({'|'.join(loading.SWEEP_KEYS)})[.=]")
 
 
 class Sweep(NamedTuple):
@@ -55,6 +57,7 @@ def read_sweep(source: str | Path | Mapping[str, Any], overrides: Iterable[str] 
     is_file = not isinstance(source, Mapping)
     given = dict(source) if isinstance(source, Mapping) else read_yaml(Path(source))
     folder = Path(str(source)).parent if is_file else Path.cwd()
+    _check_keys(given)
     arms, axes = _arms(given.pop("arms", None)), _lists(given.pop("grid", None), "grid")
     for_all = given.pop("tune", None)
     tunes = {name: _lists(own.pop("tune", for_all), "tune") for name, own in arms.items()}
@@ -139,7 +142,18 @@ def _arms(given: Any) -> dict[str | None, loading.Layer]:
     arms = given.values() if isinstance(given, dict) else ()
     if not (arms and all(isinstance(arm, dict | None) for arm in arms)):
         raise UserError("arms must give each name its keys, as in `arms: {slow: {steps: 10}}`")
-    return {str(name): dict(own or {}) for name, own in given.items()}
+    return {str(name): _check_keys(dict(own or {})) for name, own in given.items()}
+
+
+def _check_keys(given: loading.Layer) -> loading.Layer:
+    """A config's own message would not know the keys of a sweep."""
+    known = [*loading.SWEEP_KEYS, "extends", *(field.name for field in dataclasses.fields(Config))]
+    for key in (str(key).partition(".")[0] for key in given):
+        if key not in known and not any(name.endswith(f".{key}") for name in all_keys(Config)):
+            raise UserError(f"unknown key {key!r}. {suggestion(key, known)}")
+    if isinstance(given.get("seed"), list):
+        raise UserError("seed takes one number. Did you mean 'seeds'?")
+    return given
 
 
 def _lists(given: Any, where: str) -> dict[str, list[Any]]:
@@ -148,13 +162,24 @@ def _lists(given: Any, where: str) -> dict[str, list[Any]]:
         raise UserError(f"{where} must give each key a list, as in `{example}`")
     axes = loading.flatten(given or {})
     for key, values in axes.items():
+        if key in loading.SWEEP_KEYS:
+            raise UserError(f"{key} goes at the top of the sweep file, and not under {where}")
         if not (values and isinstance(values, list)):
             raise UserError(f"{where}.{key} must be a list with at least one value, not {values!r}")
+        _check_distinct(values, f"{where}.{key}")
     return axes
+
+
+def _check_distinct(values: Sequence[Any], where: str) -> None:
+    places: dict[str, int] = {}  # and not the values, which may be secrets
+    for place, value in enumerate(values, 1):
+        if (first := places.setdefault(repr(value), place)) != place:
+            raise UserError(f"in {where}, a value comes twice, at places {first} and {place}")
 
 
 def _seeds(given: Any) -> list[Any]:
     if given and isinstance(given, list):
+        _check_distinct(given, "seeds")
         return given
     if type(given) is not int or not 0 < given <= MOST_POINTS:
         raise UserError(f"seeds must be a list, or how many there are, not {given!r}")

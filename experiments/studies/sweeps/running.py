@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +47,18 @@ def sweep(
         jobs.check(left, folder, pool)
         tuned = Tuner(folder, pool, plan.tune_seeds, plan.tune_budget, shard).tune(plan.methods)
         points = [_grouped(point, folder.path.name) for point in plan.points(tuned.settings)]
-        todo = jobs.unfinished(own := points[index % shards :: shards], folder)
+        todo = jobs.unfinished(own := _share(points, index % shards, shards), folder)
         folder.register(points)
         _log.info("%d points, of which %d are finished", len(own), len(own) - len(todo))
         errors = dict.fromkeys(point.name for point in own) | jobs.train(todo, folder, pool)
         return errors | {f"tuning/{name}": error for name, error in tuned.errors.items()}
+
+
+def _share(points: Sequence[Point], index: int, shards: int) -> list[Point]:
+    """Each method's seeds are dealt in turn, so that no method has a machine to itself."""
+    dealt = sorted(points, key=lambda point: point.method)[index::shards]
+    names = {point.name for point in dealt}
+    return [point for point in points if point.name in names]
 
 
 def _grouped(point: Point, group: str) -> Point:

@@ -67,15 +67,17 @@ class Search:
 
     def wanted(self) -> list[Setting]:
         """What must be tried before the best can be trusted."""
-        best, outwards = self.best, []
+        best, past_best, outwards = self.best, [], []
         if not best.scores:
             return []
         for key, side, end in self._ends():
             there = next(trial for trial in self._ranked() if trial.setting[key] == end)
             could_be_best = there.scores and not self._is_above(best.scores, there.scores)
-            if there is best or (could_be_best and not self.learns):
+            if there is best:
+                past_best += self._beyond(there.setting, key, side)
+            elif could_be_best and not self.learns:
                 outwards += self._beyond(there.setting, key, side)
-        return list(self._untried([*outwards, *self._neighbours(best.setting)]))
+        return list(self._untried([*past_best, *outwards, *self._neighbours(best.setting)]))
 
     def proposals(self, count: int) -> list[Setting]:
         """The wanted ones, and then the most promising others, so that no method gets fewer."""

@@ -145,6 +145,10 @@ class Tuner:
         self.folder.register([])
         folder.register(points)
         if left:
+            names, earlier = {method.name for method, _ in trials}, self.folder.tunings()
+            self.folder.record_tuning(
+                {x: dataclasses.replace(earlier[x], is_current=False) for x in names & {*earlier}}
+            )
             _log.info("tuning: %d settings, with %d runs to go", len(trials), len(left))
         return {name: x for name, x in jobs.train(left, folder, self.pool).items() if x}
 

@@ -225,6 +225,27 @@ def test_own_warm_starts_are_one_method_and_a_setting_that_no_label_shows_is_nam
     assert not list(tmp_path.glob("out/pairs.*"))
 
 
+def test_a_method_can_be_renamed_or_left_out_and_a_copy_is_pointed_out(tmp_path):
+    sweep = tmp_path / "sweep"
+    for arm, algo in [("a", "grpo"), ("old", "rloo"), ("new", "rloo")]:
+        write_method(sweep / "runs" / arm, np.arange(5) / 20 + (arm != "a") / 2, f"algo={algo}")
+    points = {f"{arm}/{i}": {"arm": arm} for arm in ("a", "old", "new") for i in range(5)}
+    (sweep / "sweep.json").write_text(json.dumps({"format_version": 1, "points": points}))
+    assert "differ in name alone: old; new." in compare(sweep, tmp_path / "all")[0]["text"]
+    options = "--omit", "old", "--rename", "a", "GRPO", "--difference", "0.1"
+    assert main(["compare", str(sweep), *options, "--out", str(tmp_path / "out")]) == 0
+    (pair,) = csv.DictReader((tmp_path / "out/pairs.csv").read_text().splitlines())
+    assert (pair["x"], pair["y"], float(pair["p_corrected"])) == (
+        "GRPO",
+        "new",
+        pytest.approx(2 / 252),
+    )
+    assert "for a difference of 10 points" in (tmp_path / "out/pairs.tex").read_text()
+    assert "eval/success" in (tmp_path / "out/summary.tex").read_text()
+    drawn = style.figure([figures.improvements(group(find_runs([sweep])[0]), "eval/success")])
+    assert [text.get_text() for text in drawn.axes[0].texts][2:4] == ["1.00*", "0.50"]
+
+
 def test_a_real_run(quick_run, tmp_path):
     (result,) = compare(quick_run, tmp_path)
     assert (result["summary"][0]["rollouts"], (tmp_path / "pass_at_k.png").exists()) == (192, True)
@@ -236,6 +257,9 @@ def test_a_real_run(quick_run, tmp_path):
         ("nothing", {}, "not a run or a sweep"),
         ("cut", {}, "no run has finished"),
         ("runs", {"metric": "eval/sucess"}, "Did you mean 'eval/success'"),
+        ("runs", {"omit": ["rlo"]}, "Did you mean 'rloo'"),
+        ("runs", {"omit": ["grpo", "rloo"]}, "every method"),
+        ("runs", {"rename": {"rloo": "grpo"}}, "the same label"),
         ("runs", {"difference": 5}, "write 0.05"),
         ("runs", {"difference": 0}, "must be above 0"),
         ("runs", {"heatmap": ["algo", "rl.task"]}, "Did you mean 'rl.tasks'"),

@@ -10,6 +10,7 @@ import pytest
 from support.runs import TOY, TURNAX, contents
 from turnax.experiments import UserError, compare, sweep
 from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.studies.sweeps import jobs
 from turnax.scripts.cli import main
 
 DIAL = """
@@ -81,7 +82,7 @@ def test_compare_shows_the_choices_and_no_tuning_run(tuned, tmp_path):
     trials = csv.DictReader((tmp_path / "sensitivity.csv").read_text().splitlines())
     assert [row["env.x"] for row in trials if row["chosen"] == "True"] == ["1.0", "9.0"]
     assert (tmp_path / "sensitivity.pdf").exists()
-    assert not any(word in result["text"] for word in ("leave out", "training tasks", "edge of"))
+    assert not any(word in result["text"] for word in ("leave out", "evaluated on", "edge of"))
 
 
 def test_a_resume_trains_nothing_and_a_smaller_budget_replaces_the_choice(spec, tuned, tmp_path):
@@ -105,6 +106,21 @@ def test_shards_that_run_one_after_another_agree(spec, tuned, tmp_path):
         shutil.rmtree(run)
     first, second = (sweep(spec, out, QUICK, shard=(i, 2), workers=0) for i in (0, 1))
     assert sorted([*first, *second]) == sorted(run.name for run in tuned.glob("runs/*"))
+    assert sorted(name.partition(",")[0] for name in first) == ["env.peak=1.0", "env.peak=10.0"]
+    assert (out / "tuning.json").read_text() == (tuned / "tuning.json").read_text()
+
+
+def test_compare_warns_until_a_later_search_has_finished(spec, tuned, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    shutil.copytree(tuned, out := tmp_path / "copy")
+    monkeypatch.setattr(jobs, "train", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(spec | {"tune": {"env.x": [2.0, 4.0]}}, out, QUICK, workers=0)
+    monkeypatch.undo()
+    assert "A later search is unfinished" in compare(out, tmp_path / "plots")[0]["text"]
+    sweep(spec, out, QUICK, workers=0)
     assert (out / "tuning.json").read_text() == (tuned / "tuning.json").read_text()
 
 
