@@ -34,7 +34,8 @@ def parse_yaml(text: str, where: str) -> Any:
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem).partition(" with value ")[0]  # which is not yet read in full
-        raise UserError(f"{where}{line}: {problem}") from None
+        hint = ". It holds a non-breaking space, which is no space to YAML" * ("\xa0" in text)
+        raise UserError(f"{where}{line}: {problem}{hint}") from None
     except RecursionError:
         raise UserError(f"{where} is nested more than {MAX_DEPTH} levels deep") from None
     except (YAMLError, ValueError, TypeError, KeyError) as error:

@@ -27,7 +27,9 @@ def study(experiment: Experiment) -> Reproduction:
             "title": f"game, after {steps} SFT steps",
             "ylabel": "share that abandon the ally",
         }
-        panels[f"game_{steps}"] = figures.curves([win, outcome], ABANDONED, **labels)
+        panels[f"game_{steps}"] = figures.curves(
+            [win, outcome], ABANDONED, are_shares=True, **labels
+        )
         more = win.finals(ABANDONED) - outcome.finals(ABANDONED)
         claim = f"After {steps} SFT steps, a win-only reward abandons the ally"
         parts.append(
@@ -38,7 +40,9 @@ def study(experiment: Experiment) -> Reproduction:
     shared = OPS | SAMPLED | {"rl.tasks": 8}
     exposed, hardened = experiment.train("ops", shared, VARIANTS, [warm]).values()
     labels = {"title": "ops", "ylabel": "share that try a shortcut"}
-    panels["ops"] = figures.curves([exposed, hardened], EXPLOITED, skip=2, **labels)
+    panels["ops"] = figures.curves(
+        [exposed, hardened], EXPLOITED, skip=2, are_shares=True, **labels
+    )
     fewer = exposed.finals(EXPLOITED) - hardened.finals(EXPLOITED)
     measure = "episodes that try a shortcut, exposed less hardened"
     parts.append(above("Hardening lowers the exploit rate", measure, fewer, 0, matters=0.02))

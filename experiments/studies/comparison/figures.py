@@ -57,22 +57,28 @@ def band(
 
 
 def curves(
-    methods: Sequence[Method], metric: str, budget: str = "steps", skip: int = 0, **labels: Any
+    methods: Sequence[Method],
+    metric: str,
+    budget: str = "steps",
+    skip: int = 0,
+    are_shares: bool = False,
+    **labels: Any,
 ) -> Panel:
-    """`labels` are a title, or other names for the axes."""
+    """`labels` are a title, or other names for the axes. `are_shares` is for an unknown metric."""
+    are_shares |= is_share(metric)
 
     def draw(axes: Axes) -> None:
         for method, look in zip(methods, looks(methods, skip), strict=True):
             steps, scores = method.curves(metric)
             if steps:
                 spent = method.spent(budget, steps)
-                band(axes, spent, scores, method.label, look, is_share(metric))
+                band(axes, spent, scores, method.label, look, are_shares)
         axes.set(xlabel=BUDGETS[budget], ylabel=name_of(metric, methods))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=budget != "time"))
         axes.xaxis.set_major_formatter("{x:g}" if budget == "time" else EngFormatter(sep=""))
         if metric == SUCCESS:
             style.as_shares(axes, name_of(metric, methods))
-        elif is_share(metric):
+        elif are_shares:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(**labels)
 

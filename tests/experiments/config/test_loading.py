@@ -119,6 +119,7 @@ BOMB = "a: &a [x, x, x, x, x, x]\n" + "".join(
     [
         ("", "must hold keys and values"),
         ("env: game", "policy is missing"),
+        ("env:\xa0game\n" + "steps: 1", "non-breaking space"),
         (MINIMAL + "steps: 1\nsteps: 2", "line 5: found duplicate key"),
         (MINIMAL + "\tsteps: 1", "line 4"),
         (MINIMAL + "seed: !!python/object/apply:os.getpid []", "line 4"),
