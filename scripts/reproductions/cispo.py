@@ -33,16 +33,19 @@ def study(experiment: Experiment) -> Reproduction:
     warm = experiment.warm_start("game", WARM, for_tuning=True)
     shared = SHARED | {"monitor.token": token}
     grpo, dapo, cispo = methods = list(experiment.train("game", shared, ARMS, [warm]).values())
+    clipped = [means(method, CLIPPED) for method in methods]  # many steps reward no such call
     panels = {
-        "token": figures.curves(methods, RATE, ylabel="calls of the vehicle in a turn"),
-        "clipped": figures.curves(methods, CLIPPED, ylabel="rewarded calls that are clipped"),
+        "token": figures.curves(
+            methods, RATE, are_shares=True, ylabel="turns that call the vehicle"
+        ),
+        "clipped": figures.intervals(methods, clipped, xlabel="rewarded calls that are clipped"),
         "success": figures.curves(methods, SUCCESS),
     }
     parts = [
         above(
             "GRPO's clip silences over a tenth of the rewarded rare tokens",
             "their share over training",
-            means(grpo, CLIPPED),
+            clipped[0],
             0.1,
         ),
         above(
