@@ -1,4 +1,4 @@
-"""WebRL's three parts on `ops`, from a pool in which the warm start must guess nearly every fix.
+"""WebRL's three parts on `ops`, from a pool in which the warm start seldom knows the right fix.
 
 As on a web page, an episode shows whether it worked, so judging it is easier than solving it. Arms
 that probe new tasks take fewer steps, for equal rollouts. The episodes that a judge learns from are

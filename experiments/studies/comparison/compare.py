@@ -112,7 +112,7 @@ def write_comparison(
     drawn: dict[str, dict[str, Panel]] = {
         "curves": {name: figures.curves(methods, metric, b) for b, name in BUDGET_COLUMNS.items()},
         "final": {"": figures.final_scores(methods, metric)},
-        "improvement": {"": figures.improvements(methods, metric, environments)}
+        "improvement": {"": figures.improvements(methods, metric, made["pairs"])}
         if is_paired
         else {},
         "pass_at_k": {"": figures.pass_at_k(methods)} if data["pass_at_k"].rows else {},

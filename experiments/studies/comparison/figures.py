@@ -1,6 +1,7 @@
 """Figures that compare methods. A line is the interquartile mean, and a band its 95% interval."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from turnax.experiments.core.statistics import (
-    ENOUGH_SEEDS,
-    LEVEL,
-    improvement,
-    iqm,
-    iqm_interval,
-    pairwise_p_values,
-)
+from turnax.experiments.core.statistics import improvement, iqm, iqm_interval
 from turnax.experiments.runs import style
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.formatting import RETURN, SUCCESS
@@ -27,6 +21,7 @@ from turnax.experiments.studies.comparison.methods import (
     tuned_keys,
     value_text,
 )
+from turnax.experiments.studies.comparison.tables import Table
 from turnax.experiments.studies.sweeps.search import is_number, ordered
 from turnax.experiments.tasks.pools import HELD_OUT
 
@@ -165,13 +160,15 @@ def _draw_sensitivity(methods: Sequence[Method], key: str, axes: Axes) -> None:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def improvements(methods: Sequence[Method], metric: str, environments: int = 1) -> Panel:
+def improvements(methods: Sequence[Method], metric: str, pairs: Table) -> Panel:
+    """A star marks each of the `pairs` that has a winner."""
     finals, labels = [m.finals(metric) for m in methods], [m.label for m in methods]
     chances = np.array([[improvement(a, b).value for b in finals] for a in finals])
     np.fill_diagonal(chances, np.nan)
     texts = np.vectorize("{:.2f}".format, [object])(chances)
-    for (i, j), (_, corrected) in pairwise_p_values(finals, environments).items():
-        if corrected < LEVEL and min(len(finals[i]), len(finals[j])) >= ENOUGH_SEEDS:
+    places = itertools.combinations(range(len(methods)), 2)
+    for (i, j), pair in zip(places, pairs.rows, strict=True):
+        if pair["higher"] in (pair["x"], pair["y"]):
             texts[[i, j], [j, i]] += "*"
     title = f"P(X above Y) in final {name_of(metric, methods)}. Only those with * are significant"
     rows, columns = ("method X", labels), ("method Y", labels)

@@ -242,7 +242,9 @@ def test_a_method_can_be_renamed_or_left_out_and_a_copy_is_pointed_out(tmp_path)
     )
     assert "for a difference of 10 points" in (tmp_path / "out/pairs.tex").read_text()
     assert "eval/success" in (tmp_path / "out/summary.tex").read_text()
-    drawn = style.figure([figures.improvements(group(find_runs([sweep])[0]), "eval/success")])
+    methods = group(find_runs([sweep])[0])
+    pairs = tables.pairs(methods, "eval/success", 0.1)
+    drawn = style.figure([figures.improvements(methods, "eval/success", pairs)])
     assert [text.get_text() for text in drawn.axes[0].texts][2:4] == ["1.00*", "0.50"]
 
 
