@@ -21,14 +21,14 @@ def test_every_config_key_is_documented():
     assert {key.rpartition(".")[2] for key in all_keys(Config)} <= words
 
 
-def test_links_between_pages_hold():
-    links = [
-        (page, link)
+def test_links_between_pages_hold_and_every_image_is_shown():
+    linked = {
+        (page.parent / link).resolve()
         for page, text in PAGES.items()
-        for link in re.findall(r"\]\((?!https:)([^)#]+)", text)
-    ]
-    assert links
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+        for link in re.findall(r'(?:\]\(|<img src=")(?!https:)([^)#"]+)', text)
+    }
+    assert [path for path in linked if not path.exists()] == []
+    assert linked > set(ROOT.resolve().glob("docs/images/*"))
 
 
 @pytest.fixture
