@@ -184,7 +184,8 @@ class _LocalCopy:
             # New checkpoints come after the files that they need, and before any is deleted.
             for keys in _by_checkpoint(changed):
                 with self._hidden(keys):
-                    self._fs.put([str(self._root / key) for key in keys], keys)
+                    # gcsfs checks an upload only if asked. s3fs ignores this, and sends checksums.
+                    self._fs.put([str(self._root / key) for key in keys], keys, consistency="size")
                 self._uploaded |= {key: now[key] for key in keys}
             for keys in _by_checkpoint(gone):
                 with self._hidden(keys):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
+from gcp_storage_emulator import server as google
 
 from support.runs import TOY, TOYS, reproducible, toy_config
 from turnax.experiments import UserError, compare, export, sweep, train, write_report
@@ -17,9 +18,14 @@ from turnax.experiments.core import buckets
 from turnax.scripts.cli import main
 
 
+def whole(read, request):
+    """gcsfs ends a file's part with a bare LF, so the emulator would drop a final CR."""
+    body, end = read(request), f"\n--{request.headers.get_boundary()}--".encode()
+    return body and body.replace(end, b"\r" + end)
+
+
 @pytest.fixture(scope="module", params=["gs", "s3"])
 def store(request):
-    from gcp_storage_emulator.server import create_server
     from moto.server import ThreadedMotoServer
 
     with socket.socket() as free:
@@ -27,11 +33,15 @@ def store(request):
         address = free.getsockname()
     is_google = request.param == "gs"
     socketserver.TCPServer.request_queue_size = 256  # or the clients' bursts wait for retries
-    server = create_server(*address, in_memory=True) if is_google else ThreadedMotoServer(*address)
+    create = (
+        functools.partial(google.create_server, in_memory=True) if is_google else ThreadedMotoServer
+    )
+    server = create(*address)
     server.start()
     with pytest.MonkeyPatch.context() as patch:
         variable = "STORAGE_EMULATOR_HOST" if is_google else "AWS_ENDPOINT_URL"
         patch.setenv(variable, "http://{}:{}".format(*address))
+        patch.setattr(google, "_read_raw_data", functools.partial(whole, google._read_raw_data))
         yield request.param, fsspec.filesystem(request.param, use_listings_cache=False)
     server.stop()
 
@@ -43,6 +53,7 @@ def bucket(store):
     return f"{scheme}://{name}", fs
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_a_bucket_and_other_commands_read_it(
     bucket, tmp_path, monkeypatch, capsys
 ):
@@ -85,7 +96,7 @@ def test_an_upload_that_is_cut_off_leaves_the_checkpoint_before(bucket, monkeypa
     with buckets.local(f"{url}/run") as folder:
         write(folder, "rl-1")
 
-    def put_one(self, files, keys):
+    def put_one(self, files, keys, **_):
         self.put_file(files[0], keys[0])
         raise ConnectionError("gone")
 
@@ -103,6 +114,25 @@ def test_an_upload_that_is_cut_off_leaves_the_checkpoint_before(bucket, monkeypa
         buckets.take_over(folder)
         write(folder, "rl-3")
     assert [Path(x).name for x in fs.ls(f"{url}/run/checkpoints")] == ["rl-1", "rl-3"]
+
+
+@pytest.mark.parametrize("store", ["gs"], indirect=True)
+def test_an_upload_that_loses_a_byte_leaves_the_checkpoint_before(bucket, monkeypatch):
+    url = f"{bucket[0]}/run"
+
+    def replace_all_with(checkpoint):
+        with buckets.local(url) as folder:
+            shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+            write(folder, checkpoint)
+            (folder / "checkpoints" / checkpoint / "a").write_bytes(b"a\r")
+
+    replace_all_with("rl-1")
+    monkeypatch.setattr(google, "_read_raw_data", google._read_raw_data.args[0])
+    with pytest.raises(UserError, match="Size mismatch"):
+        replace_all_with("rl-2")
+    with buckets.local(url) as folder:
+        kept = {path.parent.name: path.read_bytes() for path in folder.glob("checkpoints/*/a")}
+    assert kept == {"rl-1": b"a\r"}
 
 
 def test_a_run_stops_writing_once_another_has_taken_over(bucket):
