@@ -103,6 +103,7 @@ def test_the_librarys_example_runs(examples):
     assert Path("my-model/model.safetensors").is_file()
 
 
+@pytest.mark.slow
 def test_the_examples_of_a_dataset_and_a_public_game_train(examples):
     rows = re.search(r"```jsonl\n(.*?)```", PAGES[ROOT / "docs/datasets.md"], re.DOTALL)[1]
     Path("sums.jsonl").write_text(rows)

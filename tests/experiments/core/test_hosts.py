@@ -85,6 +85,7 @@ def test_two_hosts_train_what_one_does_and_resume_after_one_is_killed(tmp_path, 
     ("theirs", "message"),
     [(["seed=1"], "hosts 0 and 1 differ in seed"), ([], "is not a run folder")],
 )
+@pytest.mark.slow
 def test_a_mistake_on_one_host_stops_both(tmp_path, theirs, message):
     if not theirs:
         (tmp_path / "notes.txt").touch()

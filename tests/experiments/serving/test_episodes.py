@@ -221,6 +221,7 @@ def test_episodes_without_a_reward_are_kept_as_lost(llama_folder, tmp_path):
     assert (episode["end"], episode["rewards"], len(episode["rows"])) == ("env_error", None, 1)
 
 
+@pytest.mark.slow
 def test_a_finished_episode_survives_kill_9(llama_folder, tmp_path):
     command = [
         *TURNAX,

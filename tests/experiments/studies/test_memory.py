@@ -27,6 +27,7 @@ def config(tmp_path):
     return tmp_path / "run.yaml"
 
 
+@pytest.mark.slow
 def test_all_the_weights_of_a_7b_model_on_more_devices_than_there_are(config):
     command = [*TURNAX, "memory", config, "devices=8", "shard=true", "--json"]
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -35,6 +36,7 @@ def test_all_the_weights_of_a_7b_model_on_more_devices_than_there_are(config):
     assert sum(parts) + 4 * GB / 8 < plan["per_device_gb"] < 45
 
 
+@pytest.mark.slow
 def test_lora_on_one_device_and_what_to_change_if_it_is_too_small(config):
     plan = plan_memory(load_config(config, ["policy.lora_rank=16"]), device_gb=20)
     assert plan["parts"]["weights"] == pytest.approx(2 * GB + 0.16, rel=0.01)

@@ -94,6 +94,7 @@ def test_refusals_name_the_cause_and_nothing_is_downloaded(name, message, monkey
         make(name)
 
 
+@pytest.mark.slow
 def test_a_run_learns_a_vocabulary_and_valid_moves_and_repeats(tmp_path):
     source = {"env": "textarena/Secretary-v0", "policy": "tiny", "algo": "grpo", "steps": 2}
     short = "sft.steps=30", "sft.episodes=64", "eval.tasks=16", "rollout.max_tokens=96"

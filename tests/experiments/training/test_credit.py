@@ -11,6 +11,7 @@ from turnax.scripts.examples import own_loop
 
 
 @pytest.mark.parametrize("overrides", [["algo=ppo", "policy.lora_rank=2"], ["algo=gigpo"]], ids=str)
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit_and_exports_only_its_policy(quick_run, tmp_path, overrides):
     def run(name, steps):
         start = f"policy={quick_run}", "sft.steps=0", "eval.pass_k=0", "eval.every=2"
@@ -90,6 +91,7 @@ def test_a_users_own_advantages_and_tasks_are_checked():
         trainer.roll_out(state, [16], 1)
 
 
+@pytest.mark.slow
 def test_the_example_loop_trains_and_saves_what_it_evaluated(tmp_path, capsys):
     own_loop.main(tmp_path, *QUICK, "steps=2", "eval.pass_k=0")
     saved = evaluate(

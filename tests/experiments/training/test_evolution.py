@@ -116,6 +116,7 @@ def test_compiled_and_hosted_rollouts_play_the_same_evolved_tasks(quick_run):
     assert (compiled.tokens != plain.tokens).any(-1)[::8].tolist() == [False, True, False, True]
 
 
+@pytest.mark.slow
 def test_evolution_replay_and_the_anchor_resume_exactly_and_compile_once(
     quick_run, tmp_path, monkeypatch
 ):

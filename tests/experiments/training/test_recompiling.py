@@ -12,6 +12,7 @@ from turnax.experiments import train
 @pytest.mark.parametrize(
     "make", [quick_config, lambda *more: toy_config("Ascii", "eval.every=3", *more)]
 )
+@pytest.mark.slow
 def test_nothing_compiles_after_the_first_step(tmp_path, monkeypatch, caplog, make):
     import turnax.experiments.training.rl.step as rl
 

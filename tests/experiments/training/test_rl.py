@@ -21,6 +21,7 @@ from turnax.experiments.training.rl import advantage
 from turnax.experiments.training.rl.curriculum import draw_tasks
 
 
+@pytest.mark.slow
 def test_rl_learns_a_users_environment(tmp_path):
     config = toy_config(
         "Ascii",

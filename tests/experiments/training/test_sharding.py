@@ -31,6 +31,7 @@ def gemma(tmp_path_factory):
     return file.parent
 
 
+@pytest.mark.slow
 def test_a_sharded_run_is_the_plain_one_and_moves_between_devices(gemma, tmp_path, monkeypatch):
     def run(name, *overrides):
         common = f"policy={gemma}", "steps=3", "rl.kl_coef=0.1", "rl.kl_anchor=phase"
