@@ -71,7 +71,8 @@ def test_the_tutorials_commands_run_at_a_small_size(examples, capsys):
     demo = re.search(r"\ndemo:.*\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text())[1]
     lines = "".join(blocks).replace("make demo", demo).splitlines()
     commands = [shlex.split(line)[1:] for line in lines if not line.startswith("source ")]
-    Path("sweep.yaml").write_text(Path("sweep.yaml").read_text().replace("seeds: 5", "seeds: 2"))
+    fewer = "seeds: 2\ntune_seeds: 2\ntune_budget: 3"
+    Path("sweep.yaml").write_text(Path("sweep.yaml").read_text().replace("seeds: 5", fewer))
     for command in commands:
         small = {"train": ["steps=2"], "sweep": ["steps=2", "sft.steps=2", "--workers", "0"]}
         small = QUICK if command == ["train", "game"] else small.get(command[0], [])
