@@ -16,7 +16,8 @@ class End(enum.IntEnum):
     FINISHED = 0
     TURN_LIMIT = 1
     TOKEN_LIMIT = 2
-    ENV_ERROR = 3
+    ENV_ERROR = 3  # an outage, or a task that cannot be played
+    AGENT_ERROR = 4  # what the agent wrote broke the environment or the reward
 
 
 class Trajectory(NamedTuple):

@@ -23,7 +23,7 @@ from turnax.experiments.config.validation import checked
 from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import USER_CODE_ERRORS, UserError, describe, suggestion
 from turnax.experiments.core.plugins import is_plugin, load_plugin, parameters
-from turnax.experiments.core.redaction import redacted, secrets_in
+from turnax.experiments.core.redaction import secrets_in
 from turnax.experiments.models.template import Message
 from turnax.experiments.tasks.datasets.dataset import DatasetOptions, PromptDataset, open_dataset
 from turnax.experiments.tasks.datasets.env import DatasetEnv
@@ -144,7 +144,7 @@ def open_env_spec(
         return EnvSpec(
             name=name,
             make=make_one,
-            system_prompt=redacted(read("system_prompt", str) or "", secrets),
+            system_prompt=read("system_prompt", str) or "",
             tools=[_wrapped(tool) for tool in read("tools", list[dict[str, Any]]) or []],
             symbols=read("symbols", list[str]) or [],
             demonstrators=list(

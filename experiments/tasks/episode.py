@@ -74,7 +74,7 @@ class Episode:
 
     @property
     def success(self) -> bool:
-        return bool(self.verdict) and self.error is None
+        return bool(self.verdict)
 
     @property
     def has_verdict(self) -> bool:
@@ -90,5 +90,10 @@ class Episode:
         return self.rows[-1].conversation.messages if self.rows else []
 
     def lose(self, why: str) -> None:
-        """Ends it for a fault that is not the agent's, which keeps it out of every figure."""
-        self.end, self.error = End.ENV_ERROR, why
+        """Ends the episode for a fault that is not the agent's, which keeps it out of training."""
+        if self.end != End.AGENT_ERROR:
+            self.end, self.error = End.ENV_ERROR, why
+
+    def spoil(self, why: str) -> None:
+        """Ends the episode because what the agent wrote broke the environment or the reward."""
+        self.end, self.error = End.AGENT_ERROR, why

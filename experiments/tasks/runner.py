@@ -9,7 +9,6 @@ import numpy as np
 
 from turnax.algos.trajectory import LARGEST_REWARD, End
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.core.redaction import redacted
 from turnax.experiments.data.conversations import Conversation, untrained
 from turnax.experiments.tasks.environments import TextEnv, demonstrators
 from turnax.experiments.tasks.episode import PROMPT_TOO_LONG, Action, Episode, EpisodeRow, Start
@@ -103,7 +102,7 @@ class EnvRunner:
 
     def _visible(self, text: str) -> str:
         """What the episode keeps of the environment's text, and shows to the agent."""
-        return redacted(text, self.spec.secrets)
+        return text
 
 
 def demonstrate(name: str, runner: EnvRunner, rng: np.random.Generator) -> Iterator[Action]:
