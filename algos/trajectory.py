@@ -11,13 +11,16 @@ LARGEST_REWARD = 1e18  # float32 can square that
 
 
 class End(enum.IntEnum):
-    """Why an episode ended. Only `ENV_ERROR` keeps it out of loss, baseline and pass rate."""
+    """Why an episode ended. Only `ENV_ERROR` keeps it out of the loss and the baseline."""
 
     FINISHED = 0
     TURN_LIMIT = 1
     TOKEN_LIMIT = 2
     ENV_ERROR = 3  # an outage, or a task that cannot be played
     AGENT_ERROR = 4  # what the agent wrote broke the environment or the reward
+
+
+ERRORS = End.ENV_ERROR, End.AGENT_ERROR
 
 
 class Trajectory(NamedTuple):
@@ -54,6 +57,16 @@ class Trajectory(NamedTuple):
         return np.asarray(self.end != End.ENV_ERROR)
 
     @property
+    def lost(self) -> np.ndarray:
+        """Which episodes ended in an error, whoever caused it."""
+        return np.isin(self.end, ERRORS)
+
+    @property
+    def counted(self) -> np.ndarray:
+        known = True if self.has_verdict is None else self.has_verdict
+        return is_counted(self.end, known, self.num_turns)
+
+    @property
     def returns(self) -> np.ndarray:
         # Summed in float32, the same rewards in another order could differ in the last bit, and
         # GRPO's division by the standard deviation would turn that into an advantage.
@@ -76,6 +89,11 @@ class Trajectory(NamedTuple):
         """The episodes that an index array or a mask selects."""
         taken: Trajectory = jax.tree.map(lambda x: x[index], self._replace(prefix=None))  # type: ignore[arg-type]
         return taken._replace(prefix=self.prefix)
+
+
+def is_counted(end: np.ndarray, has_verdict: np.ndarray | bool, turns: np.ndarray) -> np.ndarray:
+    """Which episodes are in a success rate. An outage leaves out only those without a verdict."""
+    return np.asarray((end != End.ENV_ERROR) | (has_verdict & (turns > 0)))
 
 
 def has_success(has_verdict: np.ndarray, success: np.ndarray, end: np.ndarray) -> bool:

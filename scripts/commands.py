@@ -232,9 +232,9 @@ def keep_compilations() -> None:
 
 
 def _success(m: dict[str, Any], evaluated_on: str) -> str:
-    from turnax.experiments.runs.formatting import format_entry, headline_entries, lost_note
+    from turnax.experiments.runs.formatting import evaluation_note, format_entry, headline_entries
 
-    tasks = f" on {m['tasks']} {evaluated_on.removeprefix('held-out ')}{lost_note(m)}"
+    tasks = f" on {m['tasks']} {evaluated_on.removeprefix('held-out ')}{evaluation_note(m)}"
     if "return" in m:
         now, *gain = map(format_entry, headline_entries({f"eval/{k}": x for k, x in m.items()}))
         return f"return {now}{tasks}" + "".join(f", a change of {x} since step 0" for x in gain)

@@ -10,13 +10,23 @@ from turnax.experiments.core.statistics import (
     improvement,
     iqm,
     iqm_interval,
+    p_value_with_luck,
     paired_gain,
     pairwise_p_values,
+    seed_variance,
+    task_variance,
 )
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 SIZES = 2, 3, 5, 10, 20
+# How far the chance of heads may lie from a half, for a task and for a seed.
+LUCK = {
+    "the episode alone": (0.0, 0.0),
+    "the task": (0.5, 0.0),
+    "the seed": (0.0, 0.2),
+    "the task and the seed": (0.4, 0.1),
+}
 _TASKS = 256
 # The true success of a run. What it reports is measured on `_TASKS` tasks.
 RUNS: dict[str, Draw] = {
@@ -65,6 +75,26 @@ def false_winners(draw: Draw, seeds: int, methods: int, trials: int) -> float:
     return float(np.mean([p < LEVEL for p in least]))
 
 
+def false_winners_by_luck(luck: str, seeds: int, tasks: int, trials: int) -> float:
+    """The same for heads against tails, whose runs all meet the same tasks and share their seeds.
+
+    `luck` says what the chance of heads depends on.
+    """
+    rng, winners = np.random.default_rng(0), 0
+    for _ in range(trials):
+        chance = 0.5 + sum(rng.uniform(-x, x, shape) for x, shape in _spreads(luck, seeds, tasks))
+        heads = 1.0 * (rng.random((seeds, tasks)) < chance)
+        finals = heads.mean(1), 1 - heads.mean(1)
+        variance = task_variance(heads, 1 - heads) + seed_variance(*finals)
+        winners += p_value_with_luck(*finals, variance) < LEVEL
+    return winners / trials
+
+
+def _spreads(luck: str, seeds: int, tasks: int) -> list[tuple[float, tuple[int, int]]]:
+    of_task, of_seed = LUCK[luck]
+    return [(of_task, (1, tasks)), (of_seed, (seeds, 1))]
+
+
 def _reported(draw: Draw, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(rng.binomial(_TASKS, draw(rng, shape)) / _TASKS)
 
@@ -92,6 +122,9 @@ def main() -> None:
     counts = 2, 3, 6
     rows = {name: [false_winners(x, 10, n, trials) for n in counts] for name, x in RUNS.items()}
     _print("False winners, by methods", counts, rows, ".1%")
+    seeds = 5, 10, 20
+    rows = {luck: [false_winners_by_luck(luck, n, 64, trials) for n in seeds] for luck in LUCK}
+    _print("False winners, by seeds", seeds, rows, ".1%")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,7 @@ class HarnessConfig:
     url: Name | None = None
     tasks: Name
     eval_tasks: Name | None = None
+    task_key: tuple[Name, ...] = ()  # the fields that say what a task is
     timeout: Positive = 600.0
     parallel: Size | None = None
     limit_reward: Annotated[Number, Field(gt=-1e18, lt=1e18)] | None = None
@@ -268,7 +269,7 @@ class EvalConfig:
     every: Count = 20
     tasks: Size = 256
     samples: Size = 1
-    temperature: NonNegative = 0.0
+    temperature: NonNegative | None = None  # by default rl.temperature
     split: Literal["eval", "train"] = "eval"
     pass_k: Annotated[Count, Field(le=4096)] = 0
 
@@ -378,6 +379,11 @@ class Config:
         steps = {"sft": self.sft.steps, "preference": self.preference.steps, main: self.steps}
         order = *self.order, "judge"  # last, since a judge is no longer a policy
         return {name: steps[name] for name in order if name == main or steps.get(name)}
+
+    @property
+    def eval_temperature(self) -> float:
+        """By default, evaluation samples from the policy that RL trains."""
+        return self.rl.temperature if self.eval.temperature is None else self.eval.temperature
 
     @property
     def task_source(self) -> EnvConfig | HarnessConfig | None:

@@ -8,7 +8,7 @@ from turnax.experiments.config.paths import map_paths, relocated
 from turnax.experiments.config.yaml_files import read_yaml
 from turnax.experiments.core.files import read_versioned
 
-FORMAT_VERSION = 2  # of a run folder
+FORMAT_VERSION = 3  # of a run folder
 # Format 1 wrote these out. A command that leaves one unset is still the command of that run.
 FORMAT_1_DEFAULTS = {"curriculum.hard_weight": 0.25}
 _OLD_DEFAULT = "OPENAI_API_KEY"

@@ -26,6 +26,16 @@ def shuffled(size: int, start: int, count: int, seed: Seed) -> NDArray[np.int64]
     return order[start % size :][:count]
 
 
+def fair_order(size: int) -> NDArray[np.int64]:
+    """A shuffle of `range(size)` that is the same in every run, so any start of it is a sample."""
+    return generator("fair order").permutation(size)
+
+
+def fair_sample(size: int, most: int) -> NDArray[np.int64]:
+    """Up to `most` indices among `size`. Every nth would miss tasks whose kinds come in turn."""
+    return np.sort(fair_order(size)[:most])
+
+
 def _sequence(seed: Seed) -> np.random.SeedSequence:
     words = [zlib.crc32(part.encode()) if isinstance(part, str) else int(part) for part in seed]
     return np.random.SeedSequence([len(words), *words])  # it would ignore trailing zeros

@@ -7,7 +7,7 @@ bootstrap intervals need many tasks, and are far too narrow for a few runs of on
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +33,9 @@ class Ratio(NamedTuple):
     totals: np.ndarray
     counts: np.ndarray
     known: np.ndarray | bool = True  # false for a task that was lost, and adds nothing
-    episodes: int = 0  # that were played for it ...
-    lost_episodes: int = 0  # ... and how many of those an error kept out
+    episodes: int = 0  # that were played for it
+    lost_episodes: int = 0  # that ended in an error
+    left_out_episodes: int = 0  # of the lost ones, those that add nothing
 
     @property
     def value(self) -> float:
@@ -131,12 +132,6 @@ def difference_error(before: float, after: float, tasks: float) -> float:
     return math.sqrt(2 * both * (1 - both) / tasks)
 
 
-def evenly_spaced(size: int, most: int) -> np.ndarray:
-    """Up to `most` indices among `size`, evenly apart."""
-    count = min(most, size)
-    return np.arange(count) * size // count
-
-
 class Interval(NamedTuple):
     """95% bounds, or NaN where the runs cannot give any."""
 
@@ -204,6 +199,39 @@ def p_value(a: np.ndarray, b: np.ndarray) -> float:
     return float(ways[-1, distance >= distance[ranks[: len(a)].sum()]].sum() / ways[-1].sum())
 
 
+def task_variance(a: np.ndarray, b: np.ndarray) -> float:
+    """The part of the variance of two methods' gap that comes from the choice of evaluated tasks.
+
+    They are `[runs, tasks]`, and every run meets the same tasks, so more seeds do not reduce it.
+    """
+    means = [side.mean(0) for side in (a, b)]
+    if (tasks := min(map(len, means))) < 2:
+        return 0.0
+    is_paired = len(means[0]) == len(means[1])
+    spreads = [means[0] - means[1]] if is_paired else means
+    return float(sum(x.var(ddof=1) / len(x) for x in spreads)) * _widening(tasks)
+
+
+def seed_variance(a: np.ndarray, b: np.ndarray) -> float:
+    """What sharing seeds adds to the variance of the gap, if one's luck is the other's loss."""
+    if len(a) < 2 or (covariance := float(np.cov(a, b)[0, 1])) >= 0:
+        return 0.0
+    # Ranks take the two sides as independent, which also halves how unsure their spread is.
+    return -2 * covariance / len(a) * (2 * _widening(len(a)) - 1)
+
+
+def p_value_with_luck(a: np.ndarray, b: np.ndarray, variance: float) -> float:
+    """`p_value`, made larger if the gap has a further variance that its runs do not show."""
+    p = p_value(a, b)
+    if not variance or p >= 1 or min(len(a), len(b)) < 2:
+        return p
+    gap = abs(float(a.mean() - b.mean()))
+    # Ranks cannot show how wide a wide gap is, and a run that collapses inflates a variance.
+    by_ranks = (gap / float(ndtri(1 - p / 2))) ** 2
+    by_spread = a.var(ddof=1) / len(a) + b.var(ddof=1) / len(b)
+    return max(p, 2 * float(ndtr(-gap / math.sqrt(min(by_ranks, by_spread) + variance))))
+
+
 def holm(p_values: Sequence[float]) -> list[float]:
     """Corrected so that the chance of any false finding among them all stays at the level."""
     order, corrected = np.argsort(p_values), np.empty(len(p_values))
@@ -213,14 +241,16 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def pairwise_p_values(
-    scores: Sequence[np.ndarray], families: int = 1
+    scores: Sequence[np.ndarray],
+    families: int = 1,
+    luck: Callable[[int, int], float] = lambda first, second: 0.0,
 ) -> dict[tuple[int, int], tuple[float, float]]:
-    """For each pair of places, `p_value` as it is and corrected.
+    """For each pair of places, `p_value_with_luck` as it is and corrected.
 
     Holm's correction covers the pairs, and Bonferroni's that many `families` of them.
     """
     pairs = list(itertools.combinations(range(len(scores)), 2))
-    plain = [p_value(scores[i], scores[j]) for i, j in pairs]
+    plain = [p_value_with_luck(scores[i], scores[j], luck(i, j)) for i, j in pairs]
     corrected = (min(p * families, 1.0) for p in holm(plain))
     return dict(zip(pairs, zip(plain, corrected, strict=True), strict=True))
 
@@ -255,3 +285,8 @@ def _half_width(influence: np.ndarray) -> float | None:
     if (n := len(influence)) < 2:
         return None
     return float(stdtrit(n - 1, 0.975) * math.sqrt(np.square(influence).sum() * n / (n - 1)))
+
+
+def _widening(count: int) -> float:
+    """The factor on a variance from that many values, by which Student's t exceeds the normal."""
+    return float(stdtrit(count - 1, 0.975) / ndtri(0.975)) ** 2

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from turnax.envs.turns import parse_turn
 from turnax.experiments.config.schema import OfflineConfig
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.data.conversations import Conversation, Pair, is_trained
+from turnax.experiments.data.conversations import Conversation, Pair, Record, is_trained
 from turnax.experiments.data.reading import rows_to_train
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.model import Model
@@ -48,7 +48,13 @@ def encode(chat: Chat, conversation: Conversation) -> Example:
 
 
 def read_examples(
-    path: str, model: Model, config: OfflineConfig, *, pairs: bool, min_reward: float | None = None
+    path: str,
+    model: Model,
+    config: OfflineConfig,
+    *,
+    pairs: bool,
+    min_reward: float | None = None,
+    may_train_on: Callable[[Record], bool] = lambda record: True,
 ) -> list[Example]:
     """A file's conversations, or both sides of each pair. Whatever is left out is reported."""
     limit = min(config.max_tokens or model.context_length, model.context_length)
@@ -69,6 +75,9 @@ def read_examples(
             if record.reward < min_reward:
                 left_out.setdefault(f"with a reward below {min_reward}", []).append(row.line)
                 continue
+        if not may_train_on(record):
+            left_out.setdefault("of held-out tasks", []).append(row.line)
+            continue
         conversations = record.sides() if isinstance(record, Pair) else [record]
         if model.chat.template.disables_reasoning:
             turns = (m for c in conversations for m in c.messages if is_trained(m))

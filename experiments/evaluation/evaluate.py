@@ -15,7 +15,7 @@ from turnax.experiments.evaluation.checklist.entries import checklist
 from turnax.experiments.evaluation.checklist.evaluator import ChecklistEvaluator
 from turnax.experiments.evaluation.checklist.gate import gated_areas, judge
 from turnax.experiments.evaluation.evaluator import Evaluator
-from turnax.experiments.evaluation.metrics import NotMeasured, success_metrics
+from turnax.experiments.evaluation.metrics import NotMeasured
 from turnax.experiments.evaluation.target import EvalTarget, PolicyRef
 from turnax.experiments.rollout.failures import failure_shares, fitting_signal
 from turnax.experiments.runs import evaluations
@@ -64,14 +64,14 @@ def evaluate(
     def result_of(ref: PolicyRef, other: Evaluator[Any] | None) -> dict[str, Any]:
         evaluator = evaluator_of(ref)
         entries = checklist(evaluator, settings.checklist, areas, other)
-        return {"policy": ref.name, **success_metrics(evaluator.held_out), "checklist": entries}
+        return {"policy": ref.name, **evaluator.metrics(), "checklist": entries}
 
     for other in others:  # an endpoint that refuses does so before the long part
         _ = evaluator_of(other).held_out
     evaluator = evaluator_of(own)
     result: dict[str, Any] = {"format_version": evaluations.FORMAT_VERSION} | result_of(own, None)
     sampled = "success" in areas and "success" in result and settings.checklist.samples > 1
-    lost = result["end/env_error"], settings.checklist.max_lost
+    lost = result["lost_episodes"] / result["episodes"], settings.checklist.max_lost
     result |= {
         "split": settings.eval.split,
         "evaluated_on": evaluated_on(settings, source),

@@ -5,10 +5,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
+import numpy as np
+
 from turnax.algos.trajectory import Trajectory
-from turnax.experiments.config.schema import EvalConfig
-from turnax.experiments.core.statistics import Ratio, evenly_spaced
-from turnax.experiments.evaluation.metrics import NotMeasured
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.metrics import Metrics
+from turnax.experiments.core.seeding import fair_sample
+from turnax.experiments.core.statistics import Ratio
+from turnax.experiments.evaluation.metrics import NotMeasured, success_metrics
 from turnax.experiments.rollout.outcomes import Outcomes, outcomes_of
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks.episode import Episode
@@ -22,18 +26,23 @@ _LATER = "turnax eval measures it"
 
 
 class Evaluator(Generic[Episodes]):
-    """Every evaluation of every run meets the same tasks with the same seeds, so they pair up.
+    """Every run is evaluated on the same tasks, with random draws that come from the run's seed.
 
+    So a run's evaluations pair up, and more seeds average out the luck of the draws.
     What the checklist asks for beyond those episodes is measured by `ChecklistEvaluator`.
     """
 
     def __init__(
-        self, config: EvalConfig, num_tasks: int, roll_out: Callable[[RolloutRequest], Episodes]
+        self, config: Config, num_tasks: int, roll_out: Callable[[RolloutRequest], Episodes]
     ) -> None:
-        tasks, samples = evenly_spaced(num_tasks, config.tasks), config.samples
         self._roll_out: Callable[[RolloutRequest], Episodes] = roll_out
         self.request = RolloutRequest(
-            config.split, tasks, samples, config.temperature, ("eval",), is_evaluation=True
+            split=config.eval.split,
+            tasks=fair_sample(num_tasks, config.eval.tasks),
+            group_size=config.eval.samples,
+            temperature=config.eval_temperature,
+            seed=(config.seed, "eval"),
+            is_evaluation=True,
         )
 
     @functools.cached_property
@@ -43,6 +52,10 @@ class Evaluator(Generic[Episodes]):
     @functools.cached_property
     def held_out(self) -> Outcomes:
         return outcomes_of(self.episodes, self.request.group_size).without_reward()
+
+    def metrics(self, baseline: np.ndarray | None = None) -> Metrics:
+        """With `by_task` of an earlier evaluation as the baseline, they hold the gain too."""
+        return success_metrics(self.held_out, baseline) | {"temperature": self.request.temperature}
 
     def sample(self, request: RolloutRequest, samples: int, temperature: float) -> Outcomes:
         """Several samples on each of the request's tasks, as pass@k needs."""

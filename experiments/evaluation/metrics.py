@@ -20,24 +20,29 @@ def verdicts(outcomes: Outcomes) -> np.ndarray:
 
 
 def by_task(outcomes: Outcomes) -> np.ndarray:
-    """Each task's success, and if there are no verdicts its return too. NaN where all were lost."""
-    valid = outcomes.valid
-    trials = np.where(valid.any(-1), valid.sum(-1), np.nan)
+    """Each task's success, and its return if there are no verdicts. NaN where none is counted."""
+    counted = outcomes.counted
+    trials = np.where(counted.any(-1), counted.sum(-1), np.nan)
     success, returns = (
-        x.sum(-1, where=valid) / trials for x in (outcomes.success, outcomes.total_reward)
+        x.sum(-1, where=counted) / trials for x in (outcomes.success, outcomes.total_reward)
     )
     return np.asarray(success if outcomes.has_success else [success, returns])
 
 
 def task_means(outcomes: Outcomes, values: np.ndarray) -> Ratio:
-    """Each task weighs the same, however many of its samples were lost."""
+    """Each task weighs the same, however many of its samples were left out."""
     ratio = task_ratio(outcomes, values, 1)
     means = ratio.totals / np.maximum(ratio.counts, 1)
     return ratio._replace(totals=means, counts=np.minimum(ratio.counts, 1))
 
 
-def lost_counts(outcomes: Outcomes) -> Metrics:
-    return {"episodes": outcomes.valid.size, "lost_episodes": int((~outcomes.valid).sum())}
+def lost_counts(outcomes: Outcomes) -> dict[str, int]:
+    """How many episodes were played, how many ended in an error, and how many are in no figure."""
+    return {
+        "episodes": outcomes.end.size,
+        "lost_episodes": int(outcomes.lost.sum()),
+        "left_out_episodes": int((~outcomes.counted).sum()),
+    }
 
 
 def success_metrics(outcomes: Outcomes, baseline: np.ndarray | None = None) -> Metrics:
@@ -52,6 +57,8 @@ def success_metrics(outcomes: Outcomes, baseline: np.ndarray | None = None) -> M
     )
     metrics = summarise(outcomes.without_reward()) | lost_counts(outcomes)
     metrics |= {name: value, "tasks": len(kept), f"{name}_low": low, f"{name}_high": high}
+    if not is_share:
+        metrics["return_min"] = float(outcomes.total_reward[outcomes.counted].min())
     if (parts := outcomes.metrics.get("parts_right")) is not None:
         parts = parts[outcomes.valid & ~np.isnan(parts)]
         metrics["parts_right_std"] = float(parts.std(dtype=float)) if parts.size else None
@@ -77,15 +84,15 @@ def pass_at(k: int, outcomes: Outcomes) -> Ratio:
 def task_ratio(
     outcomes: Outcomes, totals: np.ndarray, counts: np.ndarray | int, if_none: str = ""
 ) -> Ratio:
-    """Sums each task's episodes, but for those that were lost or did not report."""
+    """Sums each task's episodes, but for those that are left out or did not report."""
     totals, counts = np.broadcast_arrays(np.float64(totals), np.float64(counts))
-    known = outcomes.valid & np.isfinite(totals) & np.isfinite(counts)
+    known = outcomes.counted & np.isfinite(totals) & np.isfinite(counts)
     if not known.any():
         raise NotMeasured("no episode reported it")
     if not counts[known].any():
         raise NotMeasured(if_none or "no turn was played")
-    sums = totals.sum(-1, where=known), counts.sum(-1, where=known)
-    return Ratio(*sums, np.asarray(known.any(-1)), known.size, int((~outcomes.valid).sum()))
+    totals, counts = totals.sum(-1, where=known), counts.sum(-1, where=known)
+    return Ratio(totals, counts, np.asarray(known.any(-1)), **lost_counts(outcomes))
 
 
 def pass_at_k_metrics(outcomes: Outcomes) -> Metrics:
@@ -94,4 +101,4 @@ def pass_at_k_metrics(outcomes: Outcomes) -> Metrics:
     for k in ks:
         with contextlib.suppress(NotMeasured):
             metrics[f"pass@{k}"] = pass_at(k, outcomes).value
-    return metrics | prefixed("pass_k", lost_counts(outcomes))
+    return metrics | prefixed("pass_k", dict(lost_counts(outcomes)))

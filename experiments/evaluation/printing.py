@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnax.experiments.evaluation.checklist.entries import Entry
-from turnax.experiments.runs.formatting import format_entry, lost_note, truncation_note
+from turnax.experiments.runs.formatting import evaluation_note, format_entry, truncation_note
 
 _SHOWN_DIFFERENCES = 10
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")  # a model's text must not drive the terminal
@@ -13,7 +13,7 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")  # a model's text must not driv
 
 def checklist_lines(result: dict[str, Any]) -> Iterator[str]:
     others = result["against"]
-    tasks = f"{result['tasks']} {result['evaluated_on']}{lost_note(result)}"
+    tasks = f"{result['tasks']} {result['evaluated_on']}{evaluation_note(result)}"
     if "success" in result:
         figure = f"succeeds on {result['success']:.1%} of"
     else:
@@ -22,9 +22,8 @@ def checklist_lines(result: dict[str, Any]) -> Iterator[str]:
     if result["changed_files"]:
         yield f"These have changed since the run trained: {', '.join(result['changed_files'])}"
     for own in (result, *others):
-        if own["lost_episodes"]:
-            share = f"{own['end/env_error']:.1%} of the episodes"
-            yield f"{own['policy']}: {share} were lost to errors, and are left out"
+        if own is not result:
+            yield f"{own['policy']} played the same tasks{evaluation_note(own)}."
         if note := truncation_note(own["truncated_turns"]):
             yield f"{own['policy']}: {note}"
     table = [["", result["policy"], *(x for r in others for x in (r["policy"], "lead over it"))]]

@@ -17,8 +17,10 @@ from turnax.experiments.models.endpoint import named_client
 from turnax.experiments.runs import policies
 from turnax.experiments.runs.checkpoints import BEST
 from turnax.experiments.runs.folder import RunFolder
+from turnax.experiments.runs.metrics_log import read_metrics
+from turnax.experiments.runs.scores import has_verdicts
 from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.sources import TaskSource, open_environment
+from turnax.experiments.tasks.sources import TaskSource, open_source
 
 BASE = "base"
 _CHECKPOINT = re.compile(r"(sft|preference|rl|judge)-\d+")
@@ -56,8 +58,14 @@ class EvalTarget:
 
     @functools.cached_property
     def task_source(self) -> TaskSource:
-        if (task_source := open_environment(self.config)) is None:
+        if (task_source := open_source(self.config, self.run.path if self.run else None)) is None:
             raise UserError(f"{self._source} has no environment. Name one, as in env=game.")
+        has_metrics = self.run and (self.run.path / "metrics.jsonl").exists()
+        is_own = not any(key.startswith("env.") for key in self.changes)
+        if self.run and has_metrics and is_own and isinstance(task_source, EnvSpec):
+            # Or a policy that no longer finishes any episode would be scored by its return.
+            has_success = has_verdicts(read_metrics(self.run.path)) or task_source.has_success
+            return dataclasses.replace(task_source, has_success=has_success)
         return task_source
 
     def find(self, name: str | None) -> PolicyRef:

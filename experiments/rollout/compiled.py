@@ -38,6 +38,7 @@ class CompiledRollouts:
         self, tokenized: TokenizedEnv, env: JaxEnv, parallel: int, devices: Devices
     ) -> None:
         self._env, self._parallel, self._devices = env, parallel, len(devices)
+        self._task_ids = tokenized.env.task_ids
         ids = tokenized.prefix, sorted(tokenized.chat.stop_ids), tokenized.chat.end_id
         self._template = TemplateTokens(*(np.array(x, np.int32) for x in ids))
         self._run = _pmapped(tokenized.model.arch, tokenized.limits, devices)
@@ -47,7 +48,8 @@ class CompiledRollouts:
 
         Rows know nothing of their groups, so training and evaluation share one compilation.
         """
-        tasks = self._env.tasks(request.split, request.tasks, request.task_overrides)
+        ids = self._task_ids[request.split][request.tasks]
+        tasks = self._env.tasks(request.split, ids, request.task_overrides)
         repeat = functools.partial(np.repeat, repeats=request.group_size, axis=0)
         rows = *jax.tree.map(repeat, (tasks, request.env_seeds())), request.keys().reshape(-1, 2)
         settings = np.float32(request.temperature), np.int32(request.step)

@@ -10,38 +10,78 @@ from turnax.algos.packing import power_of_two
 from turnax.algos.trajectory import End, Trajectory
 from turnax.experiments.core import hosts
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.rollout.blame import assign_blame, pay_spoiled_least
 from turnax.experiments.rollout.outcomes import metric_columns
 from turnax.experiments.rollout.request import RolloutRequest
-from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.episode import NO_REWARD, PROMPT_TOO_LONG, Episode
+from turnax.experiments.tasks.episode import NO_REWARD, PROMPT_TOO_LONG, Action, Episode
+from turnax.experiments.tasks.guard import GuardedEnv
 from turnax.experiments.tasks.protocol import missing_verdict
+from turnax.experiments.tasks.runner import EnvRunner
 from turnax.experiments.tasks.tokenized import Limits
+from turnax.experiments.tasks.workers import EnvWorker
+
+_BLAMED = ". What the agent wrote caused that, so they are paid least"
 
 _log = logging.getLogger(__name__)
 
 
-def report_problems(episodes: Sequence[Episode], name: str, is_evaluation: bool) -> None:
-    """Of these episodes and of those that other hosts ran with them.
-
-    Losing them all stops the run, unless a training batch happened to draw only unusable tasks.
-    """
-    errors = list(itertools.chain(*hosts.gather([episode.error for episode in episodes])))
-    lost = [error for error in errors if error]
-    faults = [error for error in lost if not error.startswith((PROMPT_TOO_LONG, NO_REWARD))]
-    if len(lost) == len(errors) and (faults or is_evaluation):
-        raise UserError(f"{name} failed in every episode, with {(faults or lost)[0]}")
-    for alike in filter(None, (faults, [error for error in lost if error not in faults])):
-        _log.warning("%.3g%% of episodes lost to %s", 100 * len(alike) / len(errors), alike[0])
-
-
-def score_and_check(spec: EnvSpec, episodes: Sequence[Episode], request: RolloutRequest) -> None:
+def score_and_check(
+    workers: Sequence[EnvWorker],
+    max_turns: int,
+    episodes: Sequence[Episode],
+    request: RolloutRequest,
+) -> None:
     """What is left to do once all of a request's episodes in an environment have ended."""
-    spec.score([start for start in request.starts() for _ in range(request.group_size)], episodes)
+    spec = workers[0].env.spec
+    starts = [start for start in request.starts() for _ in range(request.group_size)]
+
+    def play_again(env: GuardedEnv, place: int) -> Episode:
+        runner = EnvRunner(env, max_turns).reset(starts[place])
+        runner.run(map(Action, episodes[place].texts[1::2]))
+        runner.run_out_of_tokens("the replay")  # a token limit is what ended it, if nothing else
+        return runner.episode
+
+    def replay(places: Sequence[int]) -> list[Episode]:
+        turns = zip(itertools.cycle(workers), places)
+        waits = [worker.start(play_again, worker.env, place) for worker, place in turns]
+        return [wait() for wait in waits]
+
+    if not request.may_all_fail:
+        assign_blame(episodes, request.group_size, replay)
+    spec.score(starts, episodes)
     finished = [episode.has_verdict for episode in episodes if episode.end == End.FINISHED]
-    if not all(finished) and any(episode.has_verdict for episode in episodes):
+    if not all(finished) and any(e.has_verdict for e in episodes if e.error is None):
         raise missing_verdict(spec.name, ", in every episode or in none")
     if not request.may_all_fail:
-        report_problems(episodes, spec.name, request.is_evaluation)
+        settle_lost(episodes, spec.name, request.is_evaluation, spec.has_success)
+
+
+def settle_lost(
+    episodes: Sequence[Episode], name: str, is_evaluation: bool, has_success: bool | None = None
+) -> None:
+    """Scores the episodes that the agent spoiled, and reports all that were lost on any host.
+
+    An outage in every episode stops the run, unless an evaluation has its verdicts all the same.
+    A training batch may also happen to draw only unusable tasks.
+    """
+    pay_spoiled_least(episodes)
+    for episode in episodes:
+        if has_success and episode.end == End.AGENT_ERROR:
+            episode.verdict = episode.success
+    own = [(episode.end, episode.error or "", episode.has_verdict) for episode in episodes]
+    every = list(itertools.chain(*hosts.gather(own)))
+    spoiled = [error for end, error, _ in every if end == End.AGENT_ERROR]
+    lost = [error for end, error, _ in every if end == End.ENV_ERROR]
+    unusable = [error for error in lost if error.startswith((PROMPT_TOO_LONG, NO_REWARD))]
+    outages = [error for error in lost if not error.startswith((PROMPT_TOO_LONG, NO_REWARD))]
+    have_verdicts = [has_verdict for _, _, has_verdict in every]
+    is_useless = not any(have_verdicts) if is_evaluation else bool(outages)
+    if len(lost) == len(every) and is_useless:
+        raise UserError(f"{name} failed in every episode, with {(outages or lost)[0]}")
+    for alike, remark in [(outages, ""), (unusable, ""), (spoiled, _BLAMED)]:
+        if alike:
+            share = 100 * len(alike) / len(every)
+            _log.warning("%.3g%% of episodes lost to %s%s", share, alike[0], remark)
 
 
 def to_trajectory(

@@ -51,12 +51,12 @@ def run_external(
         for left in (iter([0]), iter(range(1, len(members)))):
             for wait in [worker.start(work, worker.env, left) for worker in workers]:
                 wait()
+        ordered = [episodes[index] for index in range(len(members))]
+        score_and_check(workers, new_runner(workers[0].env).max_turns, ordered, request)
     finally:
         stop.set()
         for wait in [worker.close() for worker in workers]:
             wait()
-    ordered = [episodes[index] for index in range(len(members))]
-    score_and_check(workers[0].env.spec, ordered, request)
     return ordered
 
 

@@ -22,9 +22,9 @@ SIGNALS = {
 
 def failure_shares(outcomes: Outcomes) -> Metrics:
     """Of the failed episodes, among several samples on each task. None if none failed."""
-    failed = outcomes.valid & ~outcomes.success & outcomes.has_success
+    failed = outcomes.counted & ~outcomes.success & outcomes.has_success
     garbled = outcomes.metrics.get("valid_calls", np.ones(failed.shape)) <= _FLUENT
-    solved = (outcomes.valid & outcomes.success).any(-1, keepdims=True)
+    solved = outcomes.success.any(-1, keepdims=True)
     kinds = garbled, ~garbled & solved, ~garbled & ~solved
     shares = {name: mean(kind[failed]) for name, kind in zip(SIGNALS, kinds, strict=True)}
     return shares if "valid_calls" in outcomes.metrics else shares | {"format": None}

@@ -47,7 +47,7 @@ class HostedRollouts:
         self.engine.open(variables)
         episodes = _Scheduler(self, request).run()
         self.engine.close()
-        score_and_check(self.tokenized.env, episodes, request)
+        score_and_check(list(self.workers.values()), self.limits.max_turns, episodes, request)
         return episodes
 
     def worker(self, row: int) -> EnvWorker:

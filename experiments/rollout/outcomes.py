@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from turnax.algos.trajectory import End, Trajectory, has_success
+from turnax.algos.trajectory import ERRORS, End, Trajectory, has_success, is_counted
 from turnax.experiments.core.metrics import Metrics, mean
 from turnax.experiments.tasks.episode import Episode
 
@@ -32,6 +32,17 @@ class Outcomes(NamedTuple):
     @property
     def valid(self) -> np.ndarray:
         return np.asarray(self.end != End.ENV_ERROR)
+
+    @property
+    def lost(self) -> np.ndarray:
+        return np.isin(self.end, ERRORS)
+
+    @property
+    def counted(self) -> np.ndarray:
+        """Which episodes are in the success rate, or in the mean return if there is no success."""
+        if not self.has_success:
+            return self.valid
+        return is_counted(self.end, self.has_verdict, self.turns)
 
     def grouped(self, samples: int) -> "Outcomes":
         result: Outcomes = jax.tree.map(lambda x: x.reshape(-1, samples), self)
@@ -81,7 +92,7 @@ def summarise(outcomes: Outcomes) -> Metrics:
     valid = outcomes.valid
     turns = int(outcomes.turns[valid].sum())
     return {
-        **({"success": mean(outcomes.success[valid])} if outcomes.has_success else {}),
+        **({"success": mean(outcomes.success[outcomes.counted])} if outcomes.has_success else {}),
         "turns/mean": mean(outcomes.turns[valid]),
         "tokens/mean": mean(outcomes.output_tokens[valid]),
         "truncated_turns": int(outcomes.truncated_turns[valid].sum()) / turns if turns else None,

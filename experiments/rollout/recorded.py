@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from turnax.algos.policy.transformer import Variables
-from turnax.algos.trajectory import Trajectory
+from turnax.algos.trajectory import End, Trajectory
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.core import hosts
 from turnax.experiments.core.addresses import is_loopback, is_loopback_url
@@ -21,7 +21,8 @@ from turnax.experiments.core.redaction import redacted, secrets_in
 from turnax.experiments.inference.async_engine import CONTEXT_TOKENS, AsyncEngine
 from turnax.experiments.models.memory import rows_that_fit
 from turnax.experiments.models.model import Model
-from turnax.experiments.rollout.episodes import report_problems, to_trajectory
+from turnax.experiments.rollout.blame import assign_blame
+from turnax.experiments.rollout.episodes import settle_lost, to_trajectory
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.serving.app import Server, episode_urls
 from turnax.experiments.serving.episodes import OpenEpisodes, Report
@@ -90,22 +91,34 @@ class RecordedRollouts:
         starts = [start for start in request.starts() for _ in range(request.group_size)]
         keys = request.keys().reshape(-1, 2)
         with self.engine.running(variables) as failure:
-            running = self._listener.start(self._run_all(request, starts, keys))
-            try:
-                futures: list[concurrent.futures.Future[Any]] = [running, failure]
-                concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
-                if failure.done():
-                    failure.result()
-                recorders = running.result()
-            finally:
-                running.cancel()
-        for start in range(0, len(recorders), request.group_size):
-            _score_unreported(recorders[start : start + request.group_size])
-        # The tokens of a lost episode are not trained, and its rows would widen the batch.
-        episodes = [r.episode if r.episode.error else r.with_rows() for r in recorders]
+
+            def play(places: Sequence[int], is_replay: bool) -> list[Recorder]:
+                chosen = [starts[i] for i in places]
+                run_all = self._run_all(request, chosen, keys[list(places)], is_replay)
+                running = self._listener.start(run_all)
+                try:
+                    futures: list[concurrent.futures.Future[Any]] = [running, failure]
+                    concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
+                    if failure.done():
+                        failure.result()
+                    return running.result()
+                finally:
+                    running.cancel()
+
+            def replay(places: Sequence[int]) -> list[Episode]:
+                """With the same seed and sampling key, the policy says the same again."""
+                return _episodes_of(play(places, is_replay=True), group_size=1)
+
+            recorders = play(range(len(starts)), is_replay=False)
+            episodes = _episodes_of(recorders, request.group_size)
+            if not request.may_all_fail:
+                assign_blame(episodes, request.group_size, replay)
+        for episode in episodes:
+            if episode.end == End.ENV_ERROR and not episode.has_verdict:
+                episode.rows = []  # they are not trained, and would widen the batch
         if request.may_all_fail:
             return episodes
-        report_problems(episodes, "the harness", request.is_evaluation)
+        settle_lost(episodes, "the harness", request.is_evaluation)
         if names := next((r.models for r in recorders if len(r.models) > 1), None):
             self._warn_once(
                 f"an episode called the models {' and '.join(sorted(names))}. The policy answers "
@@ -129,7 +142,7 @@ class RecordedRollouts:
             _log.warning("%s", f"{warning}\n{details}".rstrip())
 
     async def _run_all(
-        self, request: RolloutRequest, starts: Sequence[Start], keys: np.ndarray
+        self, request: RolloutRequest, starts: Sequence[Start], keys: np.ndarray, is_replay: bool
     ) -> list[Recorder]:
         await self._launcher.prepare()
         slots = asyncio.Semaphore(self._parallel)
@@ -148,7 +161,7 @@ class RecordedRollouts:
                     temperature=request.temperature,
                     sampling_key=key,
                 )
-                await self._run_episode(recorder, start)
+                await self._run_episode(recorder, start, is_replay)
                 return recorder
 
         tasks = [asyncio.create_task(run(*pair)) for pair in zip(starts, keys, strict=True)]
@@ -158,8 +171,8 @@ class RecordedRollouts:
             for task in tasks:
                 task.cancel()
 
-    async def _run_episode(self, recorder: Recorder, start: Start) -> None:
-        config, saved = self._harness.config, self._episodes.add(recorder)
+    async def _run_episode(self, recorder: Recorder, start: Start, is_replay: bool) -> None:
+        config, saved = self._harness.config, self._episodes.add(recorder, is_kept=not is_replay)
         given = episode_urls(config.public_url or self._listener.url, recorder)
         rollout = Rollout(**given, seed=start.seed, step=start.step)
         running = asyncio.create_task(self._launch(rollout, recorder, saved))
@@ -175,6 +188,7 @@ class RecordedRollouts:
                 await self._episodes.report(recorder.reward_id, report)
             else:
                 why = running.result() if running.done() else f"no reward in {config.timeout:g} s"
+                recorder.episode.hung = not running.done()
                 await self._episodes.abandon(recorder, why)
             await saved
         finally:
@@ -198,12 +212,16 @@ class RecordedRollouts:
         return "an end with no call of update_reward"
 
 
-def _score_unreported(group: Sequence[Recorder]) -> None:
-    """An episode that ran into a limit without a reward gets 0, or the group's worst if lower.
+def _episodes_of(recorders: Sequence[Recorder], group_size: int) -> list[Episode]:
+    """An episode that ended without a reward gets 0, or its group's worst if that is lower.
 
     So running into a limit never pays, whatever the scale of the harness's rewards.
     """
-    worst = min([0.0, *(sum(recorder.episode.rewards) for recorder in group)])
-    for recorder in group:
-        if recorder.episode.error is None and recorder.turns and not recorder.episode.rewards:
-            recorder.episode.rewards = [0.0] * (len(recorder.turns) - 1) + [worst]
+    episodes = [recorder.with_rows() for recorder in recorders]
+    for first in range(0, len(episodes), group_size):
+        group = slice(first, first + group_size)
+        worst = min(0.0, *(sum(episode.rewards) for episode in episodes[group]))
+        for recorder, episode in zip(recorders[group], episodes[group], strict=True):
+            if recorder.turns and not episode.rewards:
+                episode.rewards = [0.0] * (len(recorder.turns) - 1) + [worst]
+    return episodes

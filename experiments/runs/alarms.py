@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from turnax.experiments.core.statistics import difference_error
 from turnax.experiments.rollout.failures import SIGNALS, fitting_signal
+from turnax.experiments.runs.scores import score
 
 Row = dict[str, Any]
 Kind = Literal["reward_hacking", "stall", "mastery", "collapse"]
@@ -104,26 +105,18 @@ def checkpoint_score(row: Row) -> float | None:
 
     A return is mapped to below 0, since verdicts may appear later, and are then what counts.
     """
-    if _has(row, "monitor/reward/mean") and not _has(row, "monitor/success"):
-        return (
-            None if row.get("monitor/lost_episodes") else math.atan(row["monitor/reward/mean"]) - 2
-        )
-    return training_success(row)
-
-
-def training_success(row: Row) -> float | None:
-    """A lost episode counts as a failure, or a policy that crashes its environment could win."""
-    if not _has(row, "monitor/success"):
-        return None
-    lost = row.get("monitor/lost_episodes", 0) / row.get("monitor/episodes", 1)
-    return float(row["monitor/success"] * (1 - lost))
+    if (success := score(row, "monitor/success")) is not None:
+        return success
+    reward = score(row, "monitor/reward/mean")
+    return None if reward is None else math.atan(reward) - 2
 
 
 def collapse(evaluations: Sequence[Row]) -> Finding | None:
     """Whether success is well below its best, on training tasks if the run measures those."""
     now = evaluations[-1]
     if is_monitored := _has(now, "monitor/success"):
-        scored, tasks = [(training_success(row), row) for row in evaluations], now["monitor/tasks"]
+        scored = [(score(row, "monitor/success"), row) for row in evaluations]
+        tasks = now["monitor/tasks"]
     else:
         scored, tasks = [(row["eval/success"], row) for row in evaluations], now.get("eval/tasks")
     best, then = max(((x, row) for x, row in reversed(scored) if x is not None), key=lambda x: x[0])

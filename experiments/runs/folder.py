@@ -101,6 +101,23 @@ class RunFolder:
         by_split = HELD_OUT if self.config().eval.split == "eval" else TRAINING_TASKS
         return str(self.info().get("evaluated_on", by_split))
 
+    def first_format(self) -> int:
+        """The format of the release that began the run."""
+        info = self.info()
+        return int(info.get("first_format", info["format_version"]))
+
+    def may_have_other_tasks(self) -> bool:
+        """Whether it may now be evaluated on other tasks than when it began."""
+        return self.first_format() <= 2 or bool(self.info().get("accepted_changes"))
+
+    def resumed_config(self, given: Config) -> Config:
+        """A run that began when evaluation was greedy by default stays so, to keep one curve."""
+        if given.eval.temperature is not None or not (self.path / "config.yaml").exists():
+            return given
+        if self.first_format() > 2 or self.config().eval.temperature != 0:
+            return given
+        return dataclasses.replace(given, eval=dataclasses.replace(given.eval, temperature=0.0))
+
     def model(self, template_kwargs: Mapping[str, Any] | None = None) -> Model:
         policy, model = self.config().policy, read_model(self.path / "model", template_kwargs)
         return model.with_adapters(policy.lora_rank, policy.lora_alpha)
@@ -111,7 +128,8 @@ class RunFolder:
         A new folder gets `run.json` first, which marks it as a run. An old one gets it last, so
         that its format never runs ahead of its config.
         """
-        info = self._with_sources(info, find_sources(config)) | {"format_version": FORMAT_VERSION}
+        formats = {"first_format": info["format_version"], **info, "format_version": FORMAT_VERSION}
+        info = self._with_sources(formats, find_sources(config))
         if not self.is_run:
             files.write_json(self.path / "run.json", info)
             if keys := [k for k, x in flatten(storable(config)).items() if HIDDEN in str(x)]:
@@ -186,7 +204,7 @@ def check_resumable(folder: RunFolder, config: Config, accept_changes: bool) -> 
     """Raises unless the folder is empty, or holds this run."""
     _check_ours(folder)
     if (folder.path / "config.yaml").exists():
-        _check_same_run(folder, config)
+        _check_same_run(folder, folder.resumed_config(config))
         if not accept_changes:
             folder.check_sources(config)
     elif (folder.path / "metrics.jsonl").exists():

@@ -5,6 +5,7 @@ from typing import Any
 
 SUCCESS, RETURN = "eval/success", "eval/return"
 _MANY_TRUNCATED = 0.25  # of the turns
+_FEW_CUT = 0.01  # of the episodes
 
 
 def format_entry(entry: Mapping[str, Any], unit: str | None = None) -> str:
@@ -41,11 +42,33 @@ def headline_entries(row: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def lost_note(figures: Mapping[str, Any], start: str = "") -> str:
-    """What must stand beside a figure that leaves episodes out. Format 1 kept only their share."""
+    """What must stand beside a figure with lost episodes. Format 1 kept only their share."""
     if lost := figures.get(f"{start}lost_episodes"):
-        return f" ({lost:,} of {figures[f'{start}episodes']:,} episodes lost)"
+        counted = lost - figures.get(f"{start}left_out_episodes", lost)
+        still = f", of which {counted:,} still count" if counted else ""
+        return f" ({lost:,} of {figures[f'{start}episodes']:,} episodes lost{still})"
     share = figures.get(f"{start}end/env_error")
     return f" ({share:.1%} of the episodes lost)" if share else ""
+
+
+def decoding_text(temperature: float) -> str:
+    return f"sampled at temperature {temperature:g}" if temperature else "with greedy decoding"
+
+
+def short_decoding_text(temperature: float) -> str:
+    """For the label of an axis."""
+    return f"T = {temperature:g}" if temperature else "greedy"
+
+
+def evaluation_note(figures: Mapping[str, Any], start: str = "") -> str:
+    """What follows an evaluation's figure: its lost episodes, its decoding and its cut episodes."""
+    parts = [lost_note(figures, start)]
+    if (temperature := figures.get(f"{start}temperature")) is not None:
+        parts.append(decoding_text(temperature))
+    for limit in ("token", "turn"):
+        if (share := figures.get(f"{start}end/{limit}_limit") or 0) >= _FEW_CUT:
+            parts.append(f"with {share:.0%} of the episodes cut by the {limit} limit")
+    return ", ".join(parts)
 
 
 def truncation_note(share: float | None) -> str | None:

@@ -43,16 +43,19 @@ class OpenEpisodes:
     def __init__(self, folder: Path | None, release: Callable[[Recorder], None]) -> None:
         self._folder, self._release = folder, release
         self._open: dict[str, tuple[Recorder, asyncio.Future[None]]] = {}  # by id
+        self._unkept: set[str] = set()  # likewise
         self._by_key: dict[str, Recorder] = {}
         self._by_reward_id: dict[str, Recorder] = {}
         self._ended: collections.OrderedDict[str, _Ended] = collections.OrderedDict()  # likewise
 
-    def add(self, recorder: Recorder) -> asyncio.Future[None]:
-        """The future is set once the episode has ended and is on disk."""
+    def add(self, recorder: Recorder, *, is_kept: bool = True) -> asyncio.Future[None]:
+        """The future is set once the episode has ended and, if it is kept, is on disk."""
         if len(self._open) >= MOST_OPEN:
             raise ApiError(429, f"{MOST_OPEN} episodes are open. Report their rewards.")
         saved = asyncio.get_running_loop().create_future()
         self._open[recorder.id] = recorder, saved
+        if not is_kept:
+            self._unkept.add(recorder.id)
         self._by_key[recorder.key] = self._by_reward_id[recorder.reward_id] = recorder
         return saved
 
@@ -122,7 +125,8 @@ class OpenEpisodes:
         if len(self._ended) > MOST_OPEN:
             self._ended.popitem(last=False)
         self._release(recorder)
-        if self._folder is None:
+        if self._folder is None or recorder.id in self._unkept:
+            self._unkept.discard(recorder.id)
             saved.set_result(None)
             return saved
 

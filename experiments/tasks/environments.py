@@ -18,9 +18,8 @@ from tokenizers import Tokenizer
 from turnax.envs.gym_view import GymView
 from turnax.envs.registry import BUILT_IN, declare
 from turnax.experiments.config.loading import with_secrets
-from turnax.experiments.config.schema import Config, EnvConfig, RolloutConfig
+from turnax.experiments.config.schema import Config, EnvConfig, Number, RolloutConfig
 from turnax.experiments.config.validation import checked
-from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import USER_CODE_ERRORS, UserError, describe, suggestion
 from turnax.experiments.core.plugins import is_plugin, load_plugin, parameters
 from turnax.experiments.core.redaction import secrets_in
@@ -30,11 +29,12 @@ from turnax.experiments.tasks.datasets.env import DatasetEnv
 from turnax.experiments.tasks.datasets.rows import is_dataset
 from turnax.experiments.tasks.episode import Episode, Start
 from turnax.experiments.tasks.jax_env import JaxEnv
-from turnax.experiments.tasks.pools import HELD_OUT, split_tasks
+from turnax.experiments.tasks.pools import Split, split_tasks
 from turnax.experiments.tasks.protocol import attribute
-from turnax.experiments.tasks.public.discrete import as_text, make_registered
+from turnax.experiments.tasks.public.discrete import as_text, with_invalid_reward
 from turnax.experiments.tasks.public.textarena import TEXTARENA, TextArena
 from turnax.experiments.tasks.sop_bench.env import SopBench, SopBenchOptions
+from turnax.experiments.tasks.split_env import KeyOfReset, SplitEnv, task_seed
 from turnax.experiments.tasks.symbols import symbol_view
 from turnax.experiments.tasks.time_limits import time_limit
 
@@ -54,11 +54,10 @@ class EnvSpec:
     symbols: list[str]
     demonstrators: list[str]
     max_turns: int | None
-    task_ids: dict[str, np.ndarray]  # for each split, what `reset` is given for each of its tasks
+    split: Split  # as the environment gives it, until `with_split`
     seed_is_task: bool  # the environment draws its task from the seed
     jax_env: Callable[[Tokenizer], JaxEnv] | None  # of one that can be compiled
     no_training: str | None = None  # why it may only be evaluated on
-    held_out: str = HELD_OUT  # what the `eval` split is, for whoever reports on it
     secrets: Sequence[str] = dataclasses.field(default=(), repr=False)  # among its options
     has_success: bool | None = None  # None if only its episodes can tell
     dataset: PromptDataset | None = None  # whose functions score episodes after they have ended
@@ -66,6 +65,31 @@ class EnvSpec:
     @property
     def turn_limit(self) -> int:
         return self.max_turns or 16
+
+    @property
+    def task_ids(self) -> dict[str, np.ndarray]:
+        """For each split, the environment's own number for each of its tasks."""
+        return self.split.ids
+
+    @property
+    def held_out(self) -> str:
+        return self.split.held_out
+
+    def with_split(self, split: Split, key_of_reset: KeyOfReset | None = None) -> "EnvSpec":
+        def make() -> TextEnv:
+            env = self.make()
+            env.set_wrapper_attr("task_split", split)
+            env.set_wrapper_attr("key_of_reset", key_of_reset)
+            return env
+
+        return dataclasses.replace(self, make=make, split=split)
+
+    def with_dataset(self, dataset: PromptDataset, split: Split) -> "EnvSpec":
+        """The dataset has only the split's rows, so it counts its tasks as the split does."""
+        ids = {side: np.arange(len(rows)) for side, rows in dataset.tasks.items()}
+        split = dataclasses.replace(split, ids=ids)
+        make = functools.partial(DatasetEnv, dataset)
+        return dataclasses.replace(self, make=make, split=split, dataset=dataset)
 
     def num_tasks(self, split: str) -> int:
         return len(self.task_ids[split])
@@ -101,13 +125,11 @@ class EnvSpec:
     def reset(self, env: TextEnv, start: Start) -> tuple[str, Any]:
         """Starts one of the split's tasks, and returns its prompt and its info."""
         env.set_wrapper_attr("training_step", start.step, force=False)
-        task = int(self.task_ids[start.split][start.task])
-        seed = seeding.integer("task", task) if self.seed_is_task else int(start.seed)
         evolved = {} if start.task_override is None else {"content": start.task_override}
-        result = env.reset(seed=seed, options={"task": task, "split": start.split} | evolved)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], str)):
-            raise UserError(f"{self.name} is not a text environment: reset() must give (str, info)")
-        return result[0], result[1]
+        options = {"task": start.task, "split": start.split} | evolved
+        own_number = int(self.task_ids[start.split][start.task])
+        seed = task_seed(own_number) if self.seed_is_task else int(start.seed)
+        return env.reset(seed=seed, options=options)
 
 
 def open_env_spec(
@@ -118,6 +140,7 @@ def open_env_spec(
     name, secrets, dataset = config.name, secrets_in(config.options), None
     if is_dataset(name):
         dataset = open_dataset(Path(name), _settings(config, DatasetOptions), timeout, steps)
+    config, invalid_reward = _without_invalid_reward(config)
     factory = functools.partial(DatasetEnv, dataset) if dataset else _factory(config)
 
     def make_one() -> TextEnv:
@@ -130,7 +153,7 @@ def open_env_spec(
             raise UserError(f"cannot create the environment {name}: {why}") from error
         if not isinstance(env, gymnasium.Env):
             raise UserError(f"{name} must give a gymnasium.Env, not a {type(env).__name__}")
-        return as_text(name, env)
+        return with_invalid_reward(name, as_text(name, env), invalid_reward)
 
     with _instance(name, make_one, timeout) as env:
 
@@ -140,10 +163,11 @@ def open_env_spec(
             return checked(kind | None, value, f"{name}: {key}")
 
         num_tasks = read("num_tasks", int)
+        split = Split(split_tasks(name, num_tasks, read("num_eval_tasks", int)))
         view = functools.partial(symbol_view, attribute(env, "declaration"))
         return EnvSpec(
             name=name,
-            make=make_one,
+            make=lambda: SplitEnv(make_one(), name, split, seed_is_task=num_tasks is None),
             system_prompt=read("system_prompt", str) or "",
             tools=[_wrapped(tool) for tool in read("tools", list[dict[str, Any]]) or []],
             symbols=read("symbols", list[str]) or [],
@@ -154,11 +178,10 @@ def open_env_spec(
             max_turns=read("max_turns", int)
             or read("max_episode_steps", int)
             or read("_max_episode_steps", int),
-            task_ids=split_tasks(name, num_tasks, read("num_eval_tasks", int)),
+            split=split,
             seed_is_task=num_tasks is None,
             jax_env=view if type(env) is GymView else None,  # a wrapper cannot be compiled
             no_training=read("no_training", str),
-            held_out=env.held_out if isinstance(env, TextArena | DatasetEnv) else HELD_OUT,
             secrets=secrets,
             has_success=read("has_success", bool),
             dataset=dataset,
@@ -191,6 +214,18 @@ def demonstrators(env: TextEnv) -> dict[str, Callable[[np.random.Generator], Any
     return {RANDOM: any_valid} | own if callable(valid) else own
 
 
+def _without_invalid_reward(config: EnvConfig) -> tuple[EnvConfig, float | None]:
+    """`env.invalid_reward` is turnax's option, unless the user's factory names it as its own."""
+    options, name = dict(config.options), config.name
+    if "invalid_reward" not in options:
+        return config, None
+    reward = checked(Number, options["invalid_reward"], "env.invalid_reward")
+    if is_plugin(name) and "invalid_reward" in parameters(load_plugin(name)):
+        return config, None
+    del options["invalid_reward"]
+    return dataclasses.replace(config, options=options), reward
+
+
 def _factory(config: EnvConfig) -> Callable[[], Any]:
     name, options = config.name, config.options
     if name in BUILT_IN:
@@ -201,7 +236,7 @@ def _factory(config: EnvConfig) -> Callable[[], Any]:
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on too long a name)
         return functools.partial(SopBench, Path(name), _settings(config, SopBenchOptions))
     if name in gymnasium.registry or ":" in name:  # gymnasium imports the module of MODULE:ID
-        return functools.partial(make_registered, name, options)
+        return functools.partial(gymnasium.make, name, disable_env_checker=True, **options)
     if name.startswith(TEXTARENA):
         return functools.partial(TextArena, name.removeprefix(TEXTARENA), options)
     listed = [key for key in gymnasium.registry if key.startswith(("turnax/", name[:4]))]

@@ -67,6 +67,7 @@ class Episode:
     verdict: bool | None = None  # the verifier's, if it gave one
     end: End | None = None
     error: str | None = None  # why it was lost
+    hung: bool = False  # it was lost to a time limit
     truncated_turns: int = 0
     input_tokens: float = 0  # the whole context of each turn, as an API would count it
     output_tokens: float = 0

@@ -20,6 +20,10 @@ _log = logging.getLogger(__name__)
 class EnvError(Exception):
     """The environment failed, which loses its episode. The message says how."""
 
+    @property
+    def hung(self) -> bool:
+        return isinstance(self.__cause__, TimeoutError)
+
 
 class CallThread:
     """A thread that runs calls in order. Python would wait for an executor's at exit."""

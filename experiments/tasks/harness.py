@@ -6,25 +6,33 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import HarnessConfig
 from turnax.experiments.core.addresses import checked_url
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.json_rows import json_rows
-from turnax.experiments.tasks.pools import HELD_OUT, split_tasks, without_overlap
+from turnax.experiments.tasks.identity import Key, content_key, prompt_marks, without_id
+from turnax.experiments.tasks.pools import Split, split_tasks
+from turnax.experiments.tasks.splits import Needs, Pool, choose_split
 
 
 @dataclasses.dataclass(frozen=True)
 class Harness:
     config: HarnessConfig
     tasks: dict[str, list[Any]]  # by split
-    held_out: str = HELD_OUT  # what the `eval` split is, for whoever reports on it
+    split: Split = dataclasses.field(default_factory=lambda: Split({}))
+
+    @property
+    def held_out(self) -> str:
+        return self.split.held_out
 
     def num_tasks(self, split: str) -> int:
         return len(self.tasks[split])
 
 
-def open_harness(config: HarnessConfig) -> Harness:
+def open_harness(config: HarnessConfig, needs: Needs = Needs()) -> Harness:  # noqa: B008
     if config.command:
         words = with_secrets({"command": config.command}, "harness")["command"]
         config = dataclasses.replace(config, command=tuple(words))
@@ -36,12 +44,32 @@ def open_harness(config: HarnessConfig) -> Harness:
     own = _read(config.tasks)
     apart = _read(config.eval_tasks) if config.eval_tasks else None
     files = {"train": own, "eval": apart or own}
-    ids, held_out = without_overlap(
-        split_tasks(config.tasks, len(own), len(apart) if apart else None),
-        lambda split, i: json.dumps(files[split][i], sort_keys=True),
+    fields = config.task_key
+    for field in fields:
+        if not all(isinstance(task, dict) and field in task for task in [*own, *(apart or ())]):
+            raise UserError(f"harness.task_key names {field!r}, which not every task has")
+
+    def keys(side: str, ids: np.ndarray) -> list[Key]:
+        return [content_key(without_id(files[side][i], fields)) for i in ids]
+
+    pool = Pool(
+        ids=split_tasks(config.tasks, len(own), len(apart) if apart else None),
+        keys=keys,
+        marks=lambda side, ids: [_marks(files[side][i]) for i in ids],
+        is_cheap=True,
+        may_move=apart is None,
+        is_exact=bool(fields) or all(without_id(task) == task for task in own),
     )
-    tasks = {split: [files[split][i] for i in ids[split]] for split in ids}
-    return Harness(config, tasks, held_out)
+    split = choose_split(pool, needs)
+    tasks = {side: [files[side][i] for i in ids] for side, ids in split.ids.items()}
+    return Harness(config, tasks, split)
+
+
+def _marks(task: Any) -> set[Key]:
+    """A recording names its task. Any other row may have one of the task's texts as its prompt."""
+    values = task.values() if isinstance(task, dict) else [task]
+    prompts = ([{"role": "user", "content": text}] for text in values if isinstance(text, str))
+    return {content_key(task), *(prompt_marks(prompt).question for prompt in prompts)}
 
 
 def _read(name: str) -> list[Any]:

@@ -1,18 +1,29 @@
 """Which of a pool's tasks are trained on, and which are held out."""
 
+import dataclasses
 import hashlib
-import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.tasks.history import History
+from turnax.experiments.tasks.identity import Key
 
 HELD_OUT, FRESH_SEEDS, TRAINING_TASKS = "held-out tasks", "fresh seeds", "training tasks"
 HELD_OUT_SHARE = 0.2
 SEED_POOL = 1280  # the tasks of an environment that does not say how many it has
 
-_log = logging.getLogger(__name__)
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    ids: dict[str, np.ndarray]  # for each side, the pool's number of each of its tasks
+    held_out: str = HELD_OUT  # what the `eval` side is, for whoever reports on it
+    avoided: frozenset[Key] = frozenset()  # by the training tasks that have not been compared
+    marks: frozenset[Key] = frozenset()  # by which a row of a data file is known to be held out
+    history: History = dataclasses.field(default_factory=History)  # once it has been trained on
+    overlap: str | None = None  # what the sides had in common as they were given
+    notes: Sequence[str] = ()  # what was left out
 
 
 def split_tasks(
@@ -33,22 +44,8 @@ def split_tasks(
 
 
 def split_by_content(contents: Sequence[str]) -> dict[str, np.ndarray]:
-    """Equal contents stay on one side, whatever their order. A held-out one is evaluated once."""
-    first = {content: i for i, content in reversed(list(enumerate(contents)))}
-    ranked = sorted(first, key=lambda x: hashlib.sha256(x.encode(errors="replace")).digest())
+    """Equal contents stay on one side, whatever their order."""
+    ranked = sorted({*contents}, key=lambda x: hashlib.sha256(x.encode(errors="replace")).digest())
     held_out = set(ranked[: max(round(len(ranked) * HELD_OUT_SHARE), 1)])
-    train = [i for i, content in enumerate(contents) if content not in held_out]
-    return {"train": np.array(train, int), "eval": np.sort([first[x] for x in held_out])}
-
-
-def without_overlap(
-    ids: dict[str, np.ndarray], content: Callable[[str, int], Hashable]
-) -> tuple[dict[str, np.ndarray], str]:
-    """Drops the held-out tasks that are training tasks too, and says what the split then is."""
-    trained = {content("train", i) for i in ids["train"].tolist()}
-    is_new = np.array([content("eval", i) not in trained for i in ids["eval"].tolist()])
-    if not is_new.any():
-        return ids, FRESH_SEEDS if len(trained) == 1 else TRAINING_TASKS
-    if not is_new.all():
-        _log.warning("left out %d held-out tasks that are training tasks too", (~is_new).sum())
-    return ids | {"eval": ids["eval"][is_new]}, HELD_OUT
+    is_held_out = np.array([content in held_out for content in contents])
+    return {"train": np.flatnonzero(~is_held_out), "eval": np.flatnonzero(is_held_out)}

@@ -48,7 +48,9 @@ def checked_step(name: str, result: Any, has_success: bool | None = None) -> Ste
         bool(_flag(truncated, f"{name}: truncated")),
     )
     if not abs(reward) < LARGEST_REWARD:  # a grader that failed may have no verdict either
-        return Step(observation, math.nan, *ends, None, {})
+        given = info.get("success")
+        verdict = bool(given) if any(ends) and _is_flag(given) else None
+        return Step(observation, math.nan, *ends, verdict, {})
     success = _flag(info.get("success"), f"{name}: info['success']")
     if ends[0] and success is None and (has_success or "success" in info):
         raise missing_verdict(name, ", and it is None" * ("success" in info))
@@ -57,16 +59,16 @@ def checked_step(name: str, result: Any, has_success: bool | None = None) -> Ste
         for key, value in (info.get("metrics") or {}).items()
         if _is_number(value)
     }
-    return Step(observation, reward, *ends, success, metrics, state_key(name, info))
+    return Step(observation, reward, *ends, success, metrics, own_key(name, info, "state_key"))
 
 
 def missing_verdict(name: str, detail: str) -> UserError:
     return UserError(f"{name}: the last info must hold 'success', the verifier's verdict{detail}")
 
 
-def state_key(name: str, info: Any) -> Hashable:
-    """An environment's own key for its state, as text, since it may change the object later."""
-    if not isinstance(info, Mapping) or (key := info.get("state_key")) is None:
+def own_key(name: str, info: Any, which: str) -> Hashable:
+    """An info's `state_key` or `task_key` as text, since the environment may change the object."""
+    if not isinstance(info, Mapping) or (key := info.get(which)) is None:
         return None
 
     def plain(value: Any) -> Any:
@@ -78,16 +80,20 @@ def state_key(name: str, info: Any) -> Hashable:
         return "key", json.dumps(key, sort_keys=True, default=plain)
     except (TypeError, ValueError, AttributeError):
         raise UserError(
-            f"{name}: info['state_key'] must be made of text, numbers, lists, dictionaries and "
+            f"{name}: info['{which}'] must be made of text, numbers, lists, dictionaries and "
             f"arrays, and is {reprlib.repr(key)}"
         ) from None
 
 
 def _flag(value: Any, what: str) -> bool | None:
     """`bool` would take NaN and "False" for true."""
-    if value is not None and not (_is_number(value) and value in (0, 1)):
+    if value is not None and not _is_flag(value):
         raise UserError(f"{what} must be True or False, not {reprlib.repr(value)}")
     return None if value is None else bool(value)
+
+
+def _is_flag(value: Any) -> bool:
+    return _is_number(value) and value in (0, 1)
 
 
 def _is_number(value: Any) -> bool:

@@ -13,12 +13,13 @@ from turnax.experiments.data.conversations import Conversation, untrained
 from turnax.experiments.tasks.environments import TextEnv, demonstrators
 from turnax.experiments.tasks.episode import PROMPT_TOO_LONG, Action, Episode, EpisodeRow, Start
 from turnax.experiments.tasks.guard import EnvError, GuardedEnv
-from turnax.experiments.tasks.protocol import attribute, checked_step, state_key
+from turnax.experiments.tasks.protocol import attribute, checked_step, own_key
+from turnax.experiments.tasks.split_env import REPLACED
 
 
 class EnvRunner:
     def __init__(self, env: GuardedEnv, max_turns: int, history: int | None = None) -> None:
-        self.env, self.spec, self._max_turns, self._history = env, env.spec, max_turns, history
+        self.env, self.spec, self.max_turns, self._history = env, env.spec, max_turns, history
 
     def reset(self, start: Start) -> Self:
         self.start, self.episode, self._began = start, Episode(), time.perf_counter()
@@ -31,7 +32,9 @@ class EnvRunner:
         else:
             self.episode.texts.append(self._visible(prompt))
             self.earlier = self.spec.earlier_messages(start)
-            self._state = state_key(self.spec.name, info) or self.episode.texts[0]
+            self._state = own_key(self.spec.name, info, "state_key") or self.episode.texts[0]
+            if isinstance(info, dict) and REPLACED in info:
+                self.episode.metrics[REPLACED] = float(info[REPLACED])
             self._add_row(self.episode.texts)
         return self
 
@@ -42,10 +45,7 @@ class EnvRunner:
         """
         actions = iter(actions)
         while self.episode.end is None and (action := next(actions, None)) is not None:
-            try:
-                self._step(action)
-            except EnvError as error:
-                self.episode.lose(str(error))
+            self._step(action)
         return self
 
     def run_out_of_tokens(self, limit: str) -> None:
@@ -58,10 +58,16 @@ class EnvRunner:
     def _step(self, action: Action) -> None:
         episode, turn = self.episode, len(self.episode.rewards) + 1
         what = f"step() in turn {turn} of {self._task}"
-        result = self.env.call(what, lambda env: env.step(action.text))
+        try:
+            result = self.env.call(what, lambda env: env.step(action.text))
+        except EnvError as error:
+            self._lose_turn(action, error, verdict=None)
+            return
         step = checked_step(self.spec.name, result, self.spec.has_success)
         if math.isnan(step.reward):
-            raise EnvError(f"ValueError: the reward is {result[1]}")
+            failure = EnvError(f"ValueError: the reward is {result[1]}")
+            self._lose_turn(action, failure, step.success)
+            return
         episode.texts += [action.text, self._visible(step.observation)]
         episode.messages.extend(self.spec.messages(["", *episode.texts[-2:]])[-2:])
         episode.states.append(self._state)
@@ -76,10 +82,23 @@ class EnvRunner:
         episode.seconds = time.perf_counter() - self._began
         if step.terminated or step.truncated:
             episode.end = End.FINISHED if step.terminated else End.TURN_LIMIT
-        elif turn == self._max_turns:
+        elif turn == self.max_turns:
             self._cut_off(End.TURN_LIMIT)
         elif turn > (shown := self._history or turn):
             self._add_row([episode.texts[0], *episode.texts[-2 * shown :]])
+
+    def _lose_turn(self, action: Action, error: EnvError, verdict: bool | None) -> None:
+        """Keeps the turn on which the environment failed, since the agent may be to blame."""
+        episode = self.episode
+        episode.texts += [action.text, ""]
+        episode.messages.append({"role": "assistant", "content": action.text})
+        episode.states.append(self._state)
+        episode.rewards.append(0.0)
+        episode.verdict, episode.hung = verdict, error.hung
+        episode.input_tokens += action.input_tokens
+        episode.output_tokens += action.output_tokens
+        episode.truncated_turns += action.truncated
+        episode.lose(str(error))
 
     def _add_row(self, texts: Sequence[str]) -> None:
         messages = list(map(untrained, self.spec.messages(texts, self.earlier)))

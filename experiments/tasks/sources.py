@@ -1,22 +1,48 @@
 """Where a run's episodes come from: an environment, or a harness with its task files."""
 
-from turnax.experiments.config.schema import Config
+import logging
+from pathlib import Path
+
+from turnax.experiments.config.schema import Config, RolloutConfig
+from turnax.experiments.tasks.datasets.splitting import split_dataset
 from turnax.experiments.tasks.environments import EnvSpec, open_env_spec
 from turnax.experiments.tasks.harness import Harness, open_harness
+from turnax.experiments.tasks.history import data_files, history_of
 from turnax.experiments.tasks.pools import TRAINING_TASKS
-from turnax.experiments.tasks.splits import with_checked_split
+from turnax.experiments.tasks.splits import Needs
+from turnax.experiments.tasks.survey import with_checked_split
 
 TaskSource = EnvSpec | Harness
+
+_log = logging.getLogger(__name__)
 
 
 def open_environment(config: Config) -> TaskSource | None:
     """The config's `env` or `harness`, with its training and held-out tasks."""
-    if config.harness:
-        return open_harness(config.harness)
-    if config.env is None:
+    return open_source(config, run=None)
+
+
+def open_source(config: Config, run: Path | None) -> TaskSource | None:
+    """With the folder of a run that has begun, nothing that the run has trained on is held out."""
+    if config.task_source is None:
         return None
-    timeout = config.rollout.step_timeout
-    return with_checked_split(open_env_spec(config.env, timeout, config.steps), timeout)
+    needs = Needs(config.eval.tasks, history_of(config, run), bool(data_files(config)))
+    source: TaskSource
+    if config.env:
+        spec = open_env_spec(config.env, config.rollout.step_timeout, config.steps)
+        source = split_environment(spec, config.rollout, needs)
+    else:
+        assert config.harness
+        source = open_harness(config.harness, needs)
+    for note in source.split.notes:
+        _log.warning("note: %s", note)
+    return source
+
+
+def split_environment(spec: EnvSpec, rollout: RolloutConfig, needs: Needs) -> EnvSpec:
+    if spec.dataset:
+        return spec.with_dataset(*split_dataset(Path(spec.name), spec.dataset, needs))
+    return with_checked_split(spec, rollout, needs)
 
 
 def evaluated_on(config: Config, task_source: TaskSource) -> str:

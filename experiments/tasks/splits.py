@@ -1,66 +1,186 @@
-"""Makes sure that what is reported as held out differs from what is trained on."""
+"""The rule that a held-out task is never trained on, for every kind of pool and every stage.
+
+Tasks are compared by their keys. Where keys are cheap, both sides are compared whole. Where each
+takes a `reset`, only the evaluated tasks and a sample of the others are. The rest are compared as
+training resets them, which `SplitEnv` does.
+"""
 
 import dataclasses
-import itertools
-import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from turnax.envs import ToolEnv
-from turnax.envs.gym_view import GymView
-from turnax.experiments.core.errors import UserError
-from turnax.experiments.tasks.datasets.env import DatasetEnv
-from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.episode import Start
-from turnax.experiments.tasks.guard import EnvError, GuardedEnv
-from turnax.experiments.tasks.pools import FRESH_SEEDS, HELD_OUT, without_overlap
-from turnax.experiments.tasks.protocol import attribute
-from turnax.experiments.tasks.public.textarena import TextArena
+from turnax.experiments.core.seeding import fair_order
+from turnax.experiments.tasks.history import History
+from turnax.experiments.tasks.identity import Key, as_evaluated
+from turnax.experiments.tasks.pools import (
+    FRESH_SEEDS,
+    HELD_OUT,
+    HELD_OUT_SHARE,
+    TRAINING_TASKS,
+    Split,
+)
 
-_COMPARED = 16  # prompts of each split
-_STAMP = re.compile(r"((?<![\w:.-])(?=[\w:.-]*\d)[\w:.-]{8,})")
-
-
-def with_checked_split(spec: EnvSpec, timeout: float) -> EnvSpec:
-    """With its true `held_out`. It refuses an environment that ignores `split`."""
-    if spec.seed_is_task:
-        return dataclasses.replace(spec, held_out=FRESH_SEEDS)
-    with GuardedEnv(spec, timeout) as env:
-        inner = env.call("reading it", lambda instance: instance.unwrapped)
-        if isinstance(inner, GymView | TextArena | DatasetEnv):  # which have seen to it themselves
-            return spec
-        if isinstance(inner, ToolEnv):
-            ids, kind = without_overlap(spec.task_ids, lambda s, i: repr(inner.tasks[s][i]))
-            return dataclasses.replace(spec, task_ids=ids, held_out=kind)
-        try:
-            return dataclasses.replace(spec, held_out=_by_prompts(env))
-        except EnvError:  # the rollouts will count and report that
-            return spec
+MOST_COMPARED = 20_000  # tasks of an environment, before any is played
+_FIRST_SAMPLE, _FULL_SAMPLE = 16, 256  # training tasks. The second is for a pool that has repeats
+_FEWEST_KINDS = 20  # fewer different prompts than this are kinds of task, and not tasks
 
 
-def _by_prompts(env: GuardedEnv) -> str:
-    spec, seen = env.spec, set[int]()
+class Needs(NamedTuple):
+    """What a run asks of a split."""
 
-    def prompt(split: str, task: int) -> int:
-        """Without an id or a time of day, which would make every prompt a new one."""
-        start = Start(split, task, 0)
-        first, second = (env.call("reset()", lambda e: spec.reset(e, start)[0]) for _ in range(2))
-        if first == second:
-            return hash(first)
-        pairs = itertools.zip_longest(_STAMP.split(first), _STAMP.split(second))
-        return hash(tuple(a for i, (a, b) in enumerate(pairs) if a == b or i % 2 == 0))
+    evaluated: int = 256  # tasks
+    history: History = History()
+    reads_files: bool = False
+    is_thorough: bool = False  # it looks for repeats, and does not only keep clear of them
 
-    size = min(map(spec.num_tasks, spec.task_ids))
-    for task in np.unique(np.linspace(0, size - 1, _COMPARED, dtype=int)).tolist():
-        seen.add(trained := prompt("train", task))
-        if prompt("eval", task) != trained:
-            return HELD_OUT
-    seen.add(prompt("train", spec.num_tasks("train") - 1))
-    if len(seen) == 1:
-        return FRESH_SEEDS
-    if not env.call("reading it", lambda instance: attribute(instance, "num_eval_tasks")):
-        return HELD_OUT  # the splits have other task numbers, whose prompts happen to repeat
-    raise UserError(
-        f"{spec.name} sets num_eval_tasks, but its held-out prompts are its training prompts. "
-        "Make reset() read options['split'], or remove num_eval_tasks to have a fifth held out."
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pool:
+    """Tasks with their two sides as given. Its functions take a side and some of its ids."""
+
+    ids: dict[str, np.ndarray]
+    keys: Callable[[str, np.ndarray], Sequence[Key]]
+    marks: Callable[[str, np.ndarray], Sequence[set[Key]]]
+    is_cheap: bool  # every task can be compared at once
+    may_move: bool = False  # turnax chose the sides, so a task that is on both may leave either
+    is_exact: bool = True  # equal keys are equal tasks. Equal prompts may hide different states
+    is_fixed: bool = True  # a task's key does not depend on its episode's seed
+    # Tells apart the tasks that share a key, if they are each worth evaluating.
+    variants: Callable[[str, np.ndarray], Sequence[Key]] | None = None
+
+
+class _Compared(NamedTuple):
+    """The keys of the tasks that were compared, by their ids."""
+
+    held: dict[int, Key]
+    trained: dict[int, Key]
+    avoided: set[Key]  # the keys that training keeps clear of
+    training_ids: np.ndarray  # without those that are known to have such a key
+
+
+def choose_split(pool: Pool, needs: Needs) -> Split:
+    wanted = len(pool.ids["eval"]) if pool.is_cheap else min(needs.evaluated, len(pool.ids["eval"]))
+    reserved = needs.history.reserved
+    if reserved is None or (reserved and pool.is_cheap):
+        reserved = wanted
+    history = dataclasses.replace(needs.history, reserved=reserved)
+    if wanted > reserved and not pool.is_cheap and len(pool.ids["train"]) > MOST_COMPARED:
+        note = "the policy may have been trained on too many tasks to compare, so none is held out"
+        return Split(pool.ids, FRESH_SEEDS, history=history, notes=[note])
+
+    held, trained, avoided, training_ids = _compare(pool, wanted, reserved, needs.is_thorough)
+    trained_keys = set(trained.values())
+    overlap = _overlap(held, trained_keys)
+    if not _keys_tell_tasks_apart(pool, held, trained):
+        return Split(pool.ids, FRESH_SEEDS, history=history, overlap=overlap)
+
+    is_compared_whole = len(trained) == len(pool.ids["train"])
+    seen = (trained_keys - avoided) | history.tasks
+    if not is_compared_whole:  # so a task that training does not avoid may turn up in it
+        seen |= set(held.values()) - avoided
+    unseen = {i: key for i, key in held.items() if key not in seen}
+    marks = _telling_marks(pool, unseen) if needs.reads_files or history.rows else {}
+    unseen = {i: key for i, key in unseen.items() if history.rows.isdisjoint(marks.get(i, ()))}
+    kept = unseen or held
+    evaluated = _distinct(pool, kept)
+    left_out = {
+        "held-out tasks that training may meet": len(held) - len(kept),
+        "held-out tasks that repeat another": len(kept) - len(evaluated),
+        "training tasks that are held out": len(pool.ids["train"]) - len(training_ids),
+    }
+    is_guarded = not is_compared_whole or wanted > reserved
+    return Split(
+        ids={"train": training_ids, "eval": np.sort(evaluated)},
+        held_out=HELD_OUT if unseen else TRAINING_TASKS,
+        avoided=frozenset(avoided if is_guarded else ()),
+        marks=frozenset(mark for i in unseen for mark in marks.get(i, ())),
+        history=dataclasses.replace(history, tasks=frozenset(seen)),
+        overlap=overlap,
+        notes=[f"left out {count:,} {what}" for what, count in left_out.items() if count],
     )
+
+
+def _compare(pool: Pool, wanted: int, reserved: int, is_thorough: bool) -> _Compared:
+    """Training keeps clear of the first `reserved` held-out tasks, in their fair order.
+
+    If more are wanted of a policy that has been trained, they need a comparison with every
+    training task.
+    """
+    training, candidates = _in_fair_order(pool.ids["train"]), _in_fair_order(pool.ids["eval"])
+    held = _keyed(pool, "eval", candidates[:reserved])
+    trained = _keyed(pool, "train", training if pool.is_cheap else training[:_FIRST_SAMPLE])
+    if not pool.is_cheap and (is_thorough or _has_repeats(held, trained)):
+        trained = _keyed(pool, "train", training[: max(reserved, _FULL_SAMPLE)])
+    avoided = _keys_to_hold_out(held, trained, pool.may_move)
+    clear = [i for i in pool.ids["train"].tolist() if trained.get(i) not in avoided]
+    if wanted > reserved:
+        held |= _keyed(pool, "eval", candidates[reserved:wanted])
+        trained = _keyed(pool, "train", training)
+    return _Compared(held, trained, avoided, np.array(clear, int))
+
+
+def _overlap(held: dict[int, Key], trained_keys: set[Key]) -> str | None:
+    """A pool whose tasks are all alike has no sides to overlap."""
+    shared = sum(key in trained_keys for key in held.values())
+    if not shared or len({*held.values(), *trained_keys}) == 1:
+        return None
+    return f"{shared:,} of {len(held):,} held-out tasks are also training tasks"
+
+
+def _in_fair_order(ids: np.ndarray) -> np.ndarray:
+    return ids[fair_order(len(ids))]
+
+
+def _keyed(pool: Pool, side: str, ids: np.ndarray) -> dict[int, Key]:
+    return dict(zip(ids.tolist(), pool.keys(side, ids), strict=True))
+
+
+def _has_repeats(held: dict[int, Key], trained: dict[int, Key]) -> bool:
+    return len({*held.values(), *trained.values()}) < len(held) + len(trained)
+
+
+def _keys_tell_tasks_apart(pool: Pool, held: dict[int, Key], trained: dict[int, Key]) -> bool:
+    different = len({*held.values(), *trained.values()})
+    if different == 1 or (not pool.is_fixed and _has_repeats(held, trained)):
+        return False
+    are_kinds = different < _FEWEST_KINDS and 2 * different <= len(held) + len(trained)
+    return pool.is_exact or not are_kinds
+
+
+def _keys_to_hold_out(held: dict[int, Key], trained: dict[int, Key], may_move: bool) -> set[Key]:
+    """A task that is on both sides leaves the held-out one, if the user chose the sides.
+
+    Otherwise a fifth of the distinct tasks stay held out, since many ids for few tasks would leave
+    none. They are the first in the fair order, for those on one side only are the rare ones.
+    """
+    candidates, trained_keys = list(dict.fromkeys(held.values())), set(trained.values())
+    unseen = {key for key in candidates if key not in trained_keys}
+    if not may_move:
+        return unseen
+    fifth = max(round(HELD_OUT_SHARE * (len(unseen) + len(trained_keys))), 1)
+    chosen = set(candidates[: max(len(unseen), fifth)])
+    return unseen if trained_keys <= chosen else chosen
+
+
+def _telling_marks(pool: Pool, held: dict[int, Key]) -> dict[int, set[Key]]:
+    """For each held-out task, the marks of a row that is an episode of it.
+
+    A prompt that other tasks have too does not tell, unless its row comes from an evaluation.
+    """
+    training = _in_fair_order(pool.ids["train"])[: None if pool.is_cheap else _FULL_SAMPLE]
+    others = zip(pool.keys("train", training), pool.marks("train", training), strict=True)
+    held_keys = set(held.values())
+    common = {mark for key, marks in others if key not in held_keys for mark in marks}
+    own = zip(held, pool.marks("eval", np.array(list(held), int)), strict=True)
+    return {i: (marks - common) | set(map(as_evaluated, marks)) for i, marks in own}
+
+
+def _distinct(pool: Pool, held: dict[int, Key]) -> list[int]:
+    ids = list(held)
+    variants = pool.variants("eval", np.array(ids, int)) if pool.variants else held.values()
+    first: dict[Key, int] = {}
+    for i, variant in zip(ids, variants, strict=True):
+        first.setdefault(variant, i)
+    return list(first.values())

@@ -4,19 +4,25 @@ import contextlib
 from typing import Any
 
 import jax
+import numpy as np
 
-from turnax.algos.trajectory import Trajectory
+from turnax.algos.policy.transformer import Variables
+from turnax.algos.trajectory import End, Trajectory
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.placement import place
+from turnax.experiments.data.conversations import Record
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.compiled import open_compiled
 from turnax.experiments.rollout.hosted import HostedRollouts
+from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.rollout.sources import open_rollouts, over_hosts
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.tasks.environments import EnvSpec
+from turnax.experiments.tasks.history import History
+from turnax.experiments.tasks.identity import Key, row_marks
 from turnax.experiments.tasks.sources import TaskSource
 from turnax.experiments.tasks.tokenized import TokenizedEnv
 from turnax.experiments.training.judge.scoring import Judge
@@ -40,6 +46,8 @@ class TrainContext(contextlib.ExitStack):
         has_judge = config.rl.judge and "rl" in config.plan
         self.folder, self.judge = folder, Judge(config, model, devices) if has_judge else None
         self.devices = devices
+        self.has_had_verdicts = False
+        self._trained_rows: set[Key] = set()
         self.learner = Learner(model.arch, devices, config.micro_batch_tokens)
         if source is None:
             return
@@ -66,9 +74,31 @@ class TrainContext(contextlib.ExitStack):
         """In a row and its prefix."""
         return self.limits.max_tokens + (len(self.tokenized.prefix) if self.config.env else 0)
 
+    def roll_out(self, variables: Variables, request: RolloutRequest) -> Trajectory:
+        """Once the verifier has spoken, episodes that a limit cut before it could are failures."""
+        episodes = self.rollouts(variables, request)
+        is_cut = np.isin(episodes.end, [End.TURN_LIMIT, End.TOKEN_LIMIT])
+        if self.has_had_verdicts and episodes.has_verdict is not None:
+            episodes = episodes._replace(has_verdict=episodes.has_verdict | is_cut)
+        self.has_had_verdicts |= episodes.has_success and bool(episodes.valid.any())
+        return episodes
+
     def score(self, episodes: Trajectory) -> Trajectory:
         """With the rewards that RL trains on: the environment's, unless a judge changes them."""
         return self.judge.score(episodes) if self.judge else episodes
+
+    def may_train_on(self, record: Record) -> bool:
+        """Whether a row of a data file is of no held-out task. If so, it is noted as trained on."""
+        marks = row_marks(record)
+        if self.task_source and not marks.isdisjoint(self.task_source.split.marks):
+            return False
+        self._trained_rows |= marks
+        return True
+
+    def history(self, earlier: History) -> History:
+        """What the policy will have been trained on, once the stages have read their files."""
+        own = self.task_source.split.history if self.task_source else History()
+        return own.joined(earlier).joined(History(rows=frozenset(self._trained_rows)))
 
     def place(self, tree: Any) -> Any:
         """Weights, or a state that holds them, on the devices."""

@@ -1,7 +1,6 @@
 """The one training loop. A run is a list of stages, and can resume in the middle of any."""
 
 import dataclasses
-import time
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from turnax.experiments.core.errors import Terminated
 from turnax.experiments.core.memory import peak_rss_gb
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.core.placement import bytes_per_device, place_like
+from turnax.experiments.core.stopwatch import Stopwatch
 from turnax.experiments.evaluation.metrics import by_task
 from turnax.experiments.runs import policies
 from turnax.experiments.runs.alarms import checkpoint_score
@@ -51,17 +51,19 @@ class Loop:
             arrays, baseline = place_like(self.checkpoints.read(resumed, "memory", like), like)
             self.state = self.state.restored(arrays, name)
             del like, arrays
+            baseline = self._resumed_baseline(name, baseline)
 
         first = resumed.step + 1 if resumed else 0
         shown: Metrics = {}
         with tqdm(desc=name, total=steps, initial=max(first - 1, 0), disable=self.quiet) as bar:
             for step in range(first, steps + 1):
                 hosts.barrier()
-                at, started = Position(name, step), time.perf_counter()
+                at = Position(name, step)
                 metrics: Metrics = {}
                 if step:
-                    self.state, metrics = stage.step(self.state, step)
-                    metrics["time/step"] = time.perf_counter() - started
+                    with Stopwatch() as watch:
+                        self.state, metrics = stage.step(self.state, step)
+                    metrics |= {"time/step": watch.seconds, "time/compile": watch.compiling}
                     metrics |= {"time/setup": setup} if step == 1 else {}
                 if monitor.is_due(self.context, name, step):
                     baseline, measured = self._evaluate(at, baseline)
@@ -74,18 +76,19 @@ class Loop:
                 bar.update(min(step, 1))
 
     def _start(self, name: str, stage: Stage[Any], resumed: Position | None) -> float:
-        """Sets the stage's first state, and gives the seconds that the stage took to get ready."""
+        """Sets the stage's first state, and gives the seconds that it took, less compiling."""
         # Without the last stage's optimiser, so that two are never held at once.
         train = TrainState(self.state.train.policy, self.state.train.frozen, None)
         self.state = StageState(train=train)
-        started, context, reference = time.perf_counter(), self.context, None
+        context, reference = self.context, None
         if stage.needs_reference and resumed:
             at, arch = Position(name, 0), context.model.arch
             reference = context.place(policies.trained_weights(self.checkpoints, at, arch))
         elif stage.needs_reference:
             reference = copy_weights(train.trained)
-        state = stage.init(train, reference and train.frozen | dict(reference))
-        seconds, train, reference = time.perf_counter() - started, state.train, None
+        with Stopwatch() as watch:
+            state = stage.init(train, reference and train.frozen | dict(reference))
+        train, reference = state.train, None
         if resumed and resumed.step:
             shapes = jax.eval_shape(fresh_optimizer_state, train.trained)
             opt_state = self.checkpoints.read(resumed, "optimizer", shapes)
@@ -94,7 +97,19 @@ class Loop:
         self.state = dataclasses.replace(
             state, train=train._replace(opt_state=context.place(opt_state))
         )
-        return seconds
+        return watch.seconds - watch.compiling
+
+    def _resumed_baseline(self, name: str, stored: np.ndarray) -> np.ndarray:
+        """Step 0 is evaluated again if it may have met other tasks than this run now has."""
+        context = self.context
+        if not (context.folder and monitor.is_due(context, name, 0)):
+            return stored
+        if not hosts.broadcast(hosts.is_primary() and context.folder.may_have_other_tasks()):
+            return stored
+        at, frozen = Position(name, 0), self.state.train.frozen
+        first = context.place(policies.trained_weights(self.checkpoints, at, context.model.arch))
+        evaluator = monitor.evaluator_of(context, frozen | first, context.config, version=str(at))
+        return by_task(evaluator.held_out)
 
     def _evaluate(self, at: Position, baseline: np.ndarray) -> tuple[np.ndarray, Metrics]:
         weights, before = self.state.train.variables, baseline if at.step else None

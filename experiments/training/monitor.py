@@ -8,10 +8,10 @@ import numpy as np
 
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import Trajectory
-from turnax.experiments.config.schema import EvalConfig
-from turnax.experiments.core.metrics import Metrics, prefixed
+from turnax.experiments.config.schema import Config
+from turnax.experiments.core.metrics import Metrics, mean, prefixed
 from turnax.experiments.evaluation.evaluator import Evaluator
-from turnax.experiments.evaluation.metrics import lost_counts, pass_at_k_metrics, success_metrics
+from turnax.experiments.evaluation.metrics import lost_counts, pass_at_k_metrics
 from turnax.experiments.rollout.outcomes import Outcomes, outcomes_of
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.runs.checkpoints import Position
@@ -32,15 +32,15 @@ def is_due(context: TrainContext, stage: str, step: int) -> bool:
 def evaluator_of(
     context: TrainContext,
     variables: Variables,
-    config: EvalConfig,
+    config: Config,
     rl_step: int = 0,
     version: str | None = None,
 ) -> Evaluator[Trajectory]:
     def roll_out(request: RolloutRequest) -> Trajectory:
         request = dataclasses.replace(request, step=rl_step, policy_version=version)
-        return context.rollouts(variables, request)
+        return context.roll_out(variables, request)
 
-    return Evaluator(config, context.num_tasks(config.split), roll_out)
+    return Evaluator(config, context.num_tasks(config.eval.split), roll_out)
 
 
 def evaluate_step(
@@ -49,43 +49,46 @@ def evaluate_step(
     """`baseline` is each task's result at step 0, against which the gain is measured."""
     started, config, (stage, step) = time.perf_counter(), context.config, at
     evaluator_for = functools.partial(evaluator_of, context, variables, version=str(at))
-    evaluator = evaluator_for(config.eval)
-    metrics = prefixed("eval", success_metrics(evaluator.held_out, baseline))
+    evaluator = evaluator_for(config)
+    metrics = prefixed("eval", evaluator.metrics(baseline))
     if config.monitor.tasks and stage != "sft" and config.plan[stage]:
         # On fixed training tasks, since the curriculum moves a batch to whatever is still hard. It
-        # decodes as evaluation does: sampled reward would rise as the policy merely grew sharper.
+        # decodes as evaluation does, so that the alarms compare figures of one policy.
         tasks = min(config.monitor.tasks, config.eval.tasks)
         fixed = dataclasses.replace(config.eval, split="train", tasks=tasks)
-        episodes = evaluator_for(fixed, step if stage == "rl" else 0).episodes
+        on_training_tasks = dataclasses.replace(config, eval=fixed)
+        episodes = evaluator_for(on_training_tasks, step if stage == "rl" else 0).episodes
         metrics |= prefixed("monitor", _reward(context, episodes))
-    if (sampled := _for_pass_at_k(evaluator, config.eval, step == config.plan[stage])) is not None:
+    if (sampled := _for_pass_at_k(evaluator, config, step == config.plan[stage])) is not None:
         metrics |= prefixed("eval", pass_at_k_metrics(sampled))
     return evaluator, metrics | {"time/eval": time.perf_counter() - started}
 
 
 def _for_pass_at_k(
-    evaluator: Evaluator[Trajectory], config: EvalConfig, is_last: bool
+    evaluator: Evaluator[Trajectory], config: Config, is_last: bool
 ) -> Outcomes | None:
     """Samples at temperature 1: more at the end if asked for, or else the evaluation's own."""
     if not evaluator.held_out.has_success:
         return None
-    if config.pass_k and is_last:
-        return evaluator.sample(evaluator.request, config.pass_k, temperature=1.0)
-    return evaluator.held_out if config.samples > 1 and config.temperature == 1 else None
+    if config.eval.pass_k and is_last:
+        return evaluator.sample(evaluator.request, config.eval.pass_k, temperature=1.0)
+    return evaluator.held_out if config.eval.samples > 1 and config.eval_temperature == 1 else None
 
 
 def _reward(context: TrainContext, episodes: Trajectory) -> Metrics:
-    counts = lost_counts(outcomes_of(episodes, 1))
+    outcomes = outcomes_of(episodes, 1)
+    metrics: Metrics = dict(lost_counts(outcomes))
+    if outcomes.has_success:
+        metrics["success"] = mean(outcomes.success[outcomes.counted])
+    if not episodes.valid.any():  # the reward is down, and only the verifier answered
+        return metrics | {"tasks": len(set(episodes.task.tolist()))}
     episodes = episodes.take(episodes.valid)
     scored = context.score(episodes)
-    errors = context.judge.against_verifier(scored, episodes) if context.judge else {}
-    return (
-        prefixed("judge", errors)
-        | counts
-        | ({"success": float(episodes.success.mean())} if episodes.has_success else {})
-        | {
-            "reward/mean": float(scored.returns.mean(dtype=float)),
-            "reward/std": float(scored.returns.std(dtype=float)),
-            "tasks": len(set(episodes.task.tolist())),
-        }
-    )
+    if context.judge:
+        metrics |= prefixed("judge", context.judge.against_verifier(scored, episodes))
+    return metrics | {
+        "reward/mean": float(scored.returns.mean(dtype=float)),
+        "reward/std": float(scored.returns.std(dtype=float)),
+        "reward/min": float(scored.returns.min()),
+        "tasks": len(set(episodes.task.tolist())),
+    }

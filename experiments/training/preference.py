@@ -46,8 +46,11 @@ class PreferenceStage:
             raise UserError("rollout.history cannot be used with pairs from an environment")
         if config.demonstrator:
             demonstrator(context.tokenized, config.demonstrator)  # a wrong name fails now
-        path, model = config.data, context.model
-        self._from_files = read_examples(path, model, config, pairs=True) if path else []
+        self._from_files = []
+        if config.data:
+            self._from_files = read_examples(
+                config.data, context.model, config, pairs=True, may_train_on=context.may_train_on
+            )
         self._checksum = checksum(self._from_files)
         hosts.check_same({"the checksum of the preference data": self._checksum})
 

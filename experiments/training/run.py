@@ -27,8 +27,10 @@ from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder, kept_checkpoints, lock_run, new_info
 from turnax.experiments.runs.learning_curve import plot_learning_curve
 from turnax.experiments.runs.metrics_log import Row, open_log, read_metrics, rows_up_to
+from turnax.experiments.runs.scores import has_verdicts
 from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.sources import TaskSource, evaluated_on, open_environment
+from turnax.experiments.tasks.history import history_of
+from turnax.experiments.tasks.sources import TaskSource, evaluated_on, open_source
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.judge.stage import JudgeStage
 from turnax.experiments.training.loop import Loop
@@ -72,12 +74,14 @@ def train(
             stack.enter_context(lock_run(local_path(out), config, accept_changes))
         resumed = next(reversed(Checkpoints(folder.path, list(config.plan)).positions()), None)
         hosts.check_same({"the latest checkpoint": resumed}, "They must share the --out folder.")
+        config = folder.resumed_config(config) if resumed else config
         kept = kept_checkpoints(folder, config) if resumed else []
         checkpoints = Checkpoints(folder.path, list(config.plan), config.keep_checkpoints, kept)
         earlier = []
         if writes and resumed:
             earlier = rows_up_to(folder.path, config.plan, checkpoints, resumed, accept_changes)
-        source = _trainable_source(config)
+        begun = folder.path if resumed else None
+        source = _trainable_source(config, begun)
         model, variables = (
             policies.trained_policy(folder) if resumed else policies.load_policy(config, source)
         )
@@ -90,6 +94,8 @@ def train(
         state = place(TrainState(trained, frozen, None), devices, config.shard)
 
         context = stack.enter_context(TrainContext(config, model, source, devices, folder))
+        if hosts.broadcast(has_verdicts(earlier)):
+            context.has_had_verdicts = True
         stages = {name: STAGES[name](context) for name in _unfinished(config, resumed)}
         hosts.check_same({"their arithmetic": context.model.arch.compute})
         logger = None
@@ -97,6 +103,7 @@ def train(
             buckets.take_over(folder.path)
             info |= {"evaluated_on": evaluated_on(config, source)} if source else {}
             folder.describe(config, info | {"kept_checkpoints": kept}, None if resumed else model)
+            context.history(history_of(config, begun)).write(folder.path)
             if not resumed:
                 policies.keep_base(folder, config, frozen)
             log = stack.enter_context(open_log(folder.path, config, earlier))
@@ -112,7 +119,7 @@ def train(
         rows = []
         if writes:
             rows = read_metrics(folder.path)
-            plot_learning_curve(rows, folder.path / "learning_curve.png")
+            plot_learning_curve(rows, config.eval_temperature, folder.path / "learning_curve.png")
         return hosts.broadcast(rows)
 
 
@@ -128,8 +135,8 @@ def check(config: Config) -> list[str]:
     return list(pointless_choices(config))
 
 
-def _trainable_source(config: Config) -> TaskSource | None:
-    source = open_environment(config)
+def _trainable_source(config: Config, run: Path | None = None) -> TaskSource | None:
+    source = open_source(config, run)
     if isinstance(source, EnvSpec) and any(config.plan.values()):
         source.check_trainable()
     return source

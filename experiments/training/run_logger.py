@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from turnax.algos.trajectory import Trajectory
 from turnax.experiments.config.schema import Config
-from turnax.experiments.core.files import write_text
+from turnax.experiments.core.files import finite, write_text
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.evaluation.checklist.entries import checklist
 from turnax.experiments.evaluation.evaluator import Evaluator
-from turnax.experiments.evaluation.metrics import lost_counts
+from turnax.experiments.evaluation.metrics import by_task, lost_counts
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.runs import episodes, evaluations
 from turnax.experiments.runs.alarms import AlarmMonitor
@@ -50,8 +53,10 @@ class RunLogger:
             held_out = EpisodeGroups(evaluator.episodes, config.eval.samples)
             batches = ({"training": trained} if trained else {}) | {"evaluation": held_out}
             episodes.write(self._run, at, self._chat, batches, config.monitor.groups)
-        result = {"format_version": evaluations.FORMAT_VERSION, "policy": str(at)}
+        result: dict[str, Any] = {"format_version": evaluations.FORMAT_VERSION, "policy": str(at)}
         result |= {"split": config.eval.split, "tasks": len(evaluator.request.tasks)}
         result |= {"evaluated_on": self._evaluated_on, **lost_counts(evaluator.held_out)}
+        result["temperature"] = evaluator.request.temperature
+        result["by_task"] = finite(np.atleast_2d(by_task(evaluator.held_out))[-1].tolist())
         result |= {"checklist": checklist(evaluator, config.checklist, config.checklist.areas)}
         evaluations.write(self._run, result, evaluations.DURING_TRAINING)

@@ -71,10 +71,15 @@ def read_files(context: TrainContext) -> tuple[list[Example], list[Example]]:
         raise UserError(
             "SFT has nothing to learn from: set sft.data, sft.demonstrator or sft.teacher"
         )
-    agentic, general = (
-        read_examples(path, context.model, config, pairs=False, min_reward=least) if path else []
-        for path, least in [(config.data, config.min_reward), (config.general_data, None)]
+    read = functools.partial(
+        read_examples,
+        model=context.model,
+        config=config,
+        pairs=False,
+        may_train_on=context.may_train_on,
     )
+    agentic = read(config.data, min_reward=config.min_reward) if config.data else []
+    general = read(config.general_data) if config.general_data else []
     return agentic, general
 
 

@@ -75,7 +75,7 @@ def default_learning_rate(stage: str, is_tiny: bool, lora_rank: int) -> float:
 
 
 def optimizer_at(context: TrainContext, stage: str, step: int, mastered: float = 0.0) -> Optimizer:
-    """`mastered` is the share of an RL batch's groups that all pass and so have no advantage.
+    """`mastered` is the share of pairs in an RL batch's groups that have nothing left to teach.
 
     Adam takes a full step however few groups its gradient comes from, and a full step on one
     group's noise can undo what has been learned. So the default rate falls once most are mastered.
@@ -83,7 +83,7 @@ def optimizer_at(context: TrainContext, stage: str, step: int, mastered: float =
     config: OptimizerConfig = getattr(context.config, stage)
     model = context.model
     full = default_learning_rate(stage, model.is_tiny, model.arch.lora_rank)
-    default = full * min(max(2 * (1 - mastered), 0.1), 1.0)
+    default = full * min(max(5 * (1 - mastered), 0.1), 1.0)
     rate = (config.learning_rate or default) * min(step / max(config.warmup_steps, 1), 1.0)
     if config.schedule == "linear":
         rate *= max(1 - (step - 1) / context.config.plan[stage], 0)

@@ -34,7 +34,33 @@ class Ascii(gymnasium.Env):
         return self.reply, float(paid), len(self.messages) == self.turns, False, info
 
 
-class Flaky(Ascii):
+class Outage(Ascii):
+    """Every episode succeeds, but for the steps from `first` to `last` of all its instances."""
+
+    calls = []  # noqa: RUF012
+
+    def __init__(self, first, last):
+        super().__init__()
+        self.down = range(first, last)
+
+    def step(self, action):
+        self.calls.append(action)
+        if len(self.calls) - 1 in self.down:
+            raise ConnectionError("the grader is down")
+        return "", 1.0, True, False, {"success": True}
+
+
+class Stalling(Ascii):
+    """From RL step 1 on no episode finishes, and only the last step of one has a verdict."""
+
+    training_step, stalls = 0, []
+
+    def step(self, action):
+        self.stalls += [True] * self.training_step
+        return "", 1.0, not self.stalls, False, {} if self.stalls else {"success": True}
+
+
+class Brittle(Ascii):
     """Its grader fails whenever the agent would have scored 0."""
 
     def __init__(self, nan=False):

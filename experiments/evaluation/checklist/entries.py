@@ -61,4 +61,5 @@ def _entry(measure: Measure, evaluator: Evaluator[Any], other: Evaluator[Any] | 
 
 
 def _losses(*sides: Ratio) -> Entry:
-    return {name: sum(getattr(x, name) for x in sides) for name in ("episodes", "lost_episodes")}
+    names = "episodes", "lost_episodes", "left_out_episodes"
+    return {name: sum(getattr(side, name) for side in sides) for name in names}

@@ -8,7 +8,8 @@ from typing import Any
 
 from turnax.experiments.config.schema import Config, RolloutConfig
 from turnax.experiments.core.errors import USER_CODE_ERRORS, describe
-from turnax.experiments.core.statistics import Ratio, evenly_spaced
+from turnax.experiments.core.seeding import fair_sample
+from turnax.experiments.core.statistics import Ratio
 from turnax.experiments.evaluation.checklist import rewording, variations
 from turnax.experiments.evaluation.evaluator import Change, Evaluator, Fault
 from turnax.experiments.evaluation.metrics import NotMeasured
@@ -38,10 +39,10 @@ class ChecklistEvaluator(Evaluator[Sequence[Episode]]):
             what = "held-out tasks" if request is self.request else "samples"
             return self._run(what, source, request, config.rollout)
 
-        super().__init__(config.eval, source.num_tasks(config.eval.split), roll_out)
+        super().__init__(config, source.num_tasks(config.eval.split), roll_out)
         self._name, self._policy, self._source = name, policy, source
         self._config, self._initial = config, initial
-        self._few = evenly_spaced(len(self.request.tasks), config.checklist.tasks)
+        self._few = fair_sample(len(self.request.tasks), config.checklist.tasks)
         self._variants: dict[str, Outcomes] = {}
         if isinstance(source, EnvSpec) and source.jax_env:
             # So that no episode's latency includes compiling a built-in environment.
@@ -101,11 +102,8 @@ class ChecklistEvaluator(Evaluator[Sequence[Episode]]):
 
     def _hardened(self, original: EnvSpec) -> Outcomes:
         assert self._config.env
-        env, split = variations.hardened(original, self._config.env), self.request.split
-        if env is original:
+        if (env := variations.hardened(original, self._config.env)) is original:
             return self.held_out
-        if env.num_tasks(split) != original.num_tasks(split):
-            raise NotMeasured("the hardened variant has other tasks")
         return self._variant("the hardened variant", env, self.request)
 
     def _rewritten(self, env: EnvSpec, change: Change) -> EnvSpec:

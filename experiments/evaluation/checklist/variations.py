@@ -57,7 +57,11 @@ def hardened(spec: EnvSpec, config: EnvConfig) -> EnvSpec:
         raise NotMeasured("the environment has no hardened variant")
     if not options:
         return spec
-    return open_env_spec(dataclasses.replace(config, options=config.options | options))
+    original = open_env_spec(config)
+    variant = open_env_spec(dataclasses.replace(config, options=config.options | options))
+    if any(variant.num_tasks(side) != original.num_tasks(side) for side in original.task_ids):
+        raise NotMeasured("the hardened variant has other tasks")
+    return variant.with_split(spec.split)
 
 
 class _Rewritten(gymnasium.Wrapper[str, str, str, str]):

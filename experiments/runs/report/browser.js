@@ -42,7 +42,7 @@ function member(episode, index) {
   const turns = episode.parts.filter((part) => part.tokens);
   const cells = [
     index + 1,
-    episode.end === "env_error" ? "left out" : episode.success === null ? "–" : episode.success ? "success" : "failure",
+    episode.end === "env_error" && !episode.success ? "left out" : episode.success === null ? "–" : episode.success ? "success" : "failure",
     signed(episode.return),
     signed(turns.length ? turns[0].advantage : null),
     turns.length,

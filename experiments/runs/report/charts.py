@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from turnax.experiments.runs.alarms import Alarm
+from turnax.experiments.runs.formatting import decoding_text
 from turnax.experiments.runs.metrics_log import Row, series
 from turnax.experiments.runs.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, as_shares, plain
 from turnax.experiments.tasks.pools import HELD_OUT
@@ -35,12 +36,14 @@ class Chart(NamedTuple):
     svg: bytes
 
 
-def charts(rows: Sequence[Row], alarms: Sequence[Alarm], evaluated_on: str) -> Iterator[Chart]:
+def charts(
+    rows: Sequence[Row], alarms: Sequence[Alarm], evaluated_on: str, temperature: float
+) -> Iterator[Chart]:
     """Those that one stage's rows can fill."""
     plots: list[tuple[str, Callable[[Axes, Sequence[Row]], None], str | None]] = [
         ("Training reward", _reward, "reward_hacking"),
-        (_title("success", evaluated_on), _success, "reward_hacking"),
-        (_title("return", evaluated_on), _return, None),
+        (_title("success", evaluated_on, temperature), _success, "reward_hacking"),
+        (_title("return", evaluated_on, temperature), _return, None),
         ("Groups with no advantage", _idle_groups, "stall"),
         ("The curriculum's pool", _curriculum, None),
         ("Loss", _loss, None),
@@ -124,8 +127,9 @@ def _with_interval(axes: Axes, rows: Sequence[Row], name: str) -> None:
         axes.fill_between(steps, low, high, color=BLUE, alpha=0.2, linewidth=0)
 
 
-def _title(name: str, evaluated_on: str) -> str:
-    return f"Held-out {name}" if evaluated_on == HELD_OUT else f"{name.title()} on {evaluated_on}"
+def _title(name: str, evaluated_on: str, temperature: float) -> str:
+    what = f"Held-out {name}" if evaluated_on == HELD_OUT else f"{name.title()} on {evaluated_on}"
+    return f"{what}, {decoding_text(temperature)}"
 
 
 def _idle_groups(axes: Axes, rows: Sequence[Row]) -> None:

@@ -20,10 +20,10 @@ from turnax.experiments.runs.alarms import STALL_STEPS, TITLES, AlarmMonitor, si
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.formatting import (
+    evaluation_note,
     format_entry,
     headline,
     headline_entries,
-    lost_note,
     skipped_note,
     truncation_note,
 )
@@ -59,7 +59,7 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path | str:
         last=rows[-1] if rows else None,
         is_finished=bool(rows)
         and (rows[-1]["stage"], rows[-1]["step"]) == [*config.plan.items()][-1],
-        evaluated=evaluated,
+        evaluated=evaluated and {"eval/temperature": config.eval_temperature} | evaluated,
         figures=headline_entries(evaluated),
         evaluated_on=evaluated_on,
         truncation=truncation_note(evaluated.get("eval/truncated_turns")),
@@ -68,7 +68,8 @@ def write_report(run: str | Path, out: str | Path | None = None) -> Path | str:
         titles=TITLES,
         advice=None if is_hacked else signal_for(rows[-STALL_STEPS:]),
         stages={
-            own[0]["stage"]: list(charts(own, alarms, evaluated_on)) for own in reversed(stages)
+            own[0]["stage"]: list(charts(own, alarms, evaluated_on, config.eval_temperature))
+            for own in reversed(stages)
         },
         evaluation=_evaluation(folder.path, list(config.plan), problems),
         steps=_episodes(folder.path, rows, problems),
@@ -90,7 +91,7 @@ def _template() -> jinja2.Template:
     env = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     env.filters |= {
         "shown": format_entry,
-        "lost_note": lost_note,
+        "evaluation_note": evaluation_note,
         "masked": masked,
         "base64": _base64,
     }

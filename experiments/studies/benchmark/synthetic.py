@@ -23,6 +23,7 @@ from turnax.experiments.models.tiny import ASSISTANT, END, SYSTEM, TEMPLATE
 from turnax.experiments.studies.benchmark.workloads import Workload, random_reply, random_text, word
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.jax_env import StepResult
+from turnax.experiments.tasks.pools import Split
 from turnax.experiments.training.context import TrainContext
 
 _CONTROLS = [SYSTEM, ASSISTANT, END]  # the last ids of the vocabulary
@@ -87,7 +88,7 @@ def synthetic_env(workload: Workload) -> EnvSpec:
         symbols=["a"],
         demonstrators=[],
         max_turns=workload.turns,
-        task_ids={"train": np.arange(_POOL), "eval": np.arange(_POOL)},
+        split=Split({"train": np.arange(_POOL), "eval": np.arange(_POOL)}),
         seed_is_task=False,
         jax_env=(lambda _: tokens) if workload.compiled else None,
     )

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from turnax.experiments.core.statistics import ENOUGH_SEEDS
 from turnax.experiments.runs.folder import RunFolder
-from turnax.experiments.runs.formatting import skipped_note
+from turnax.experiments.runs.formatting import decoding_text, skipped_note
 from turnax.experiments.studies.comparison.methods import (
     Method,
+    decodings,
     telling_keys,
     tuned_keys,
     value_text,
@@ -43,10 +44,12 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
     if unlabelled:
         yield f"The methods also differ in keys that their labels leave out: {listed(unlabelled)}."
     for key in varying_keys(firsts):
-        if key in ("eval.tasks", "eval.samples", "eval.temperature", "eval.split"):
+        if key in ("eval.tasks", "eval.samples", "eval.split"):
             values = sorted({value_text(method.settings[key]) for method in methods})
             yield f"They were not evaluated alike: {key} is {' or '.join(values)}."
     runs = [run for method in methods for run in method.runs]
+    if len({run.config.eval_temperature for run in runs}) > 1:
+        yield f"They were not evaluated alike: {decodings(methods, decoding_text)}."
     for key, what in [
         ("commit", "come from different commits"),
         ("devices", "ran on different devices"),
@@ -55,7 +58,7 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
             yield f"The runs {what}."
     if lost := [(m.label, n) for m in methods if (n := sum(r.lost_episodes() for r in m.runs))]:
         counts = listed([f"{count:,} of {label}" for label, count in lost])
-        yield f"The final scores leave out episodes that were lost to errors: {counts}."
+        yield f"Episodes were lost to errors, and are failures unless they had a verdict: {counts}."
     if edited := [
         m.label
         for m in methods

@@ -10,19 +10,23 @@ from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.core.files import local_path, write_text, writing_to
 from turnax.experiments.runs import style
-from turnax.experiments.runs.formatting import RETURN, SUCCESS, headline
+from turnax.experiments.runs.formatting import RETURN, SUCCESS
+from turnax.experiments.runs.scores import choosing_metric
 from turnax.experiments.runs.style import Panel
 from turnax.experiments.studies.comparison import figures, tables
 from turnax.experiments.studies.comparison.caveats import caveats, listed
 from turnax.experiments.studies.comparison.data import data_tables
+from turnax.experiments.studies.comparison.grouping import (
+    group,
+    relabelled,
+    with_files_named_by_content,
+)
 from turnax.experiments.studies.comparison.methods import (
     BUDGET_COLUMNS,
     Method,
     Run,
     find_runs,
-    group,
     is_share,
-    relabelled,
     telling_keys,
     value_text,
 )
@@ -56,14 +60,16 @@ def compare(
     if not runs:
         raise UserError(f"no run has finished: {listed(unfinished)}. Resume each with its command.")
     by_env: dict[str, list[Run]] = {}
-    for run in runs:
-        name = run.config.task_source.name if run.config.task_source else "none"
-        by_env.setdefault(value_text(name), []).append(run)
-    metrics = {env: metric or _default_metric(own) for env, own in by_env.items()}
+    for run in with_files_named_by_content(runs):
+        by_env.setdefault(value_text(_environment(run)), []).append(run)
+    metrics = {
+        env: metric or choosing_metric(row for run in own for row in run.all_rows)
+        for env, own in by_env.items()
+    }
     for env, own in list(by_env.items()):
-        if silent := [run.path.name for run in own if not run.curve(metrics[env])]:
+        if silent := [run.path.name for run in own if not run.has_final(metrics[env])]:
             notes.append(f"Left out for want of {metrics[env]}: {listed(silent)}.")
-        by_env[env] = [run for run in own if run.curve(metrics[env])]
+        by_env[env] = [run for run in own if run.has_final(metrics[env])]
     if not (by_env := {env: own for env, own in by_env.items() if own}):
         known, wanted = (
             {name for row in runs[0].rows for name in row if "/" in name},
@@ -86,8 +92,9 @@ def compare(
         return [write_comparison(*own, difference, len(planned)) for own in planned]
 
 
-def _default_metric(runs: Sequence[Run]) -> str:
-    return RETURN if {headline(run.rows[-1]) for run in runs} - {None} == {RETURN} else SUCCESS
+def _environment(run: Run) -> str:
+    source = run.config.task_source
+    return str(run.settings.get("env.name") or (source.name if source else "none"))
 
 
 def write_comparison(

@@ -12,11 +12,12 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from turnax.experiments.core.statistics import improvement, iqm, iqm_interval
 from turnax.experiments.runs import style
 from turnax.experiments.runs.folder import RunFolder
-from turnax.experiments.runs.formatting import RETURN, SUCCESS
+from turnax.experiments.runs.formatting import RETURN, SUCCESS, short_decoding_text
 from turnax.experiments.runs.style import Look, Panel, plain, wrapped
 from turnax.experiments.studies.comparison.methods import (
     BUDGETS,
     Method,
+    decodings,
     is_share,
     tuned_keys,
     value_text,
@@ -37,7 +38,10 @@ def name_of(metric: str, methods: Sequence[Method]) -> str:
     if metric not in (SUCCESS, RETURN):
         return plain(metric)
     kinds = {RunFolder(method.runs[0].path).evaluated_on() for method in methods}
-    return "held-out " * (kinds == {HELD_OUT}) + metric.removeprefix("eval/")
+    name = metric.removeprefix("eval/")
+    if kinds == {HELD_OUT}:
+        name = f"held-out {name}"
+    return f"{name} ({decodings(methods, short_decoding_text)})"
 
 
 def band(

@@ -1,12 +1,11 @@
-"""Finds runs, and groups those that differ only in their seed into methods."""
+"""Runs, the methods that they are seeds of, and the keys that tell methods apart."""
 
 import dataclasses
 import functools
 import json
 import re
 import statistics
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,11 @@ import numpy as np
 
 from turnax.experiments.config.loading import flatten, storable
 from turnax.experiments.config.schema import Config
-from turnax.experiments.core.errors import UserError, suggestion
-from turnax.experiments.runs import evaluations
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.runs import evaluations, scores
 from turnax.experiments.runs.folder import RunFolder
-from turnax.experiments.runs.formatting import headline
-from turnax.experiments.runs.metrics_log import Row, of_last_stage, read_metrics, series
+from turnax.experiments.runs.formatting import RETURN, SUCCESS, headline
+from turnax.experiments.runs.metrics_log import Row, of_last_stage, read_metrics
 from turnax.experiments.studies.sweeps.folder import SweepFolder, Tuning
 
 # What a curve can be drawn against, with the axis's label.
@@ -52,6 +51,8 @@ class Run:
     path: Path
     arm: str | None = None
     tuning: Tuning | None = None  # that chose its setting
+    # For keys that name a file or a model: one name for each content, in place of the path.
+    names: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -75,19 +76,19 @@ class Run:
         """All that could change its result, but for its seed."""
         flat = flatten(storable(self.config, by_variable=False))
         settings = {key: value for key, value in flat.items() if not key.startswith(_IDLE_KEYS)}
-        start = Run(Path(self.config.policy.name))
-        if RunFolder(start.path).is_run and start.config.seed == self.config.seed:
-            same_for_all_seeds = zlib.crc32(json.dumps(start.settings).encode())
-            settings["policy.name"] = f"warm start {same_for_all_seeds:08x}"
-        return settings
+        return settings | dict(self.names)
+
+    @functools.cached_property
+    def info(self) -> dict[str, Any]:
+        return RunFolder(self.path).info()
 
     @functools.cached_property
     def sources(self) -> dict[str, str]:
         """The hashes of the user's files."""
-        return dict(RunFolder(self.path).info().get("sources", {}))
+        return dict(self.info.get("sources", {}))
 
     def curve(self, metric: str) -> dict[int, float]:
-        return dict(zip(*series(self.rows, metric), strict=True))
+        return scores.curve(self.rows, metric)
 
     def lost_episodes(self) -> int:
         """In its last evaluation. Format 1 logged only their share."""
@@ -96,6 +97,11 @@ class Run:
         estimate = round(share / (1 - share) * kept * self.config.eval.samples)
         return int(last.get("eval/lost_episodes", estimate))
 
+    def has_final(self, metric: str) -> bool:
+        """An earlier evaluation's score cannot stand in for that of the last."""
+        steps = self.curve(metric)
+        return self.rows[-1]["step"] in steps if metric in (SUCCESS, RETURN) else bool(steps)
+
     def final(self, metric: str) -> float:
         return [*self.curve(metric).values()][-1]
 
@@ -103,13 +109,14 @@ class Run:
         return float(np.mean([*self.curve(metric).values()]))
 
     def spent(self, budget: str) -> dict[int, float]:
-        """By each step. The first step compiles, so its time counts as the median of the rest."""
+        """By each step. The first also starts things up, so it takes the median of the rest."""
         steps = [row["step"] for row in self.rows]
         if budget == "time":
-            seconds = list(self.curve("time/step").values())
+            whole, compiling = self.curve("time/step"), self.curve("time/compile")
+            seconds = [whole[step] - compiling.get(step, 0) for step in whole]
             seconds[:1] = [statistics.median(seconds[1:])] if seconds[1:] else seconds
             sums = np.cumsum(seconds) + self.curve("time/setup").get(1, 0)
-            totals = dict(zip(self.curve("time/step"), sums.tolist(), strict=True))
+            totals = dict(zip(whole, sums.tolist(), strict=True))
         elif budget == "steps":
             totals = dict(zip(steps, steps, strict=True))
         else:
@@ -148,6 +155,15 @@ class Method:
     @property
     def tuning(self) -> Tuning | None:
         return self.runs[0].tuning
+
+    @property
+    def reward_settings(self) -> dict[str, Any]:
+        """Its settings and files that may change what an episode is paid."""
+        every = self.settings | self.runs[0].sources
+        return {key: value for key, value in every.items() if scores.may_change_reward(key)}
+
+    def final_share(self, metric: str) -> float:
+        return float(np.mean([run.rows[-1].get(metric) or 0 for run in self.runs]))
 
     def curves(self, metric: str) -> tuple[list[int], np.ndarray]:
         """The steps at which every run has the metric, and its values, `[runs, steps]`."""
@@ -188,48 +204,13 @@ def find_runs(folders: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
     return [run for path, run in found.items() if is_done[path]], unfinished
 
 
-def group(runs: Sequence[Run]) -> list[Method]:
-    """Each is labelled with its arm, and with as few keys as tell it from the rest."""
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(json.dumps([run.arm, run.settings], sort_keys=True), []).append(run)
-    firsts = [own[0] for own in groups.values()]
-    keys = telling_keys(firsts)
-
-    def label(run: Run) -> str:
-        values = [shown(key, run.settings[key]) for key in keys if key in run.settings]
-        return ", ".join(filter(None, [run.arm, *values])) or run.config.algo.name
-
-    return [method for own in groups.values() for method in _by_sources(label(own[0]), own)]
+def is_reward(metric: str) -> bool:
+    return re.search(r"/(return|reward)\b", metric) is not None
 
 
-def relabelled(
-    by_env: Mapping[str, Sequence[Method]], rename: Mapping[str, str], omit: Sequence[str]
-) -> dict[str, list[Method]]:
-    """An environment that has no method left is dropped."""
-    labels = {method.label for methods in by_env.values() for method in methods}
-    for label in sorted({*rename, *omit} - labels):
-        raise UserError(f"no method has the label {label!r}. {suggestion(label, labels)}")
-    if labels <= {*omit}:
-        raise UserError("every method is omitted")
-    kept = {
-        env: [Method(rename.get(m.label, m.label), m.runs) for m in own if m.label not in omit]
-        for env, own in by_env.items()
-    }
-    if any(len({method.label for method in own}) < len(own) for own in kept.values()):
-        raise UserError("two methods would have the same label. Omit one, or rename it too.")
-    return {env: own for env, own in kept.items() if own}
-
-
-def _by_sources(label: str, runs: list[Run]) -> list[Method]:
-    """Runs of other versions of a user's file are not seeds of one method."""
-    names = sorted({name for run in runs for name in run.sources})
-    edited = [x for x in names if len({run.sources[x] for run in runs if x in run.sources}) > 1]
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        versions = (f"{Path(x).name} {run.sources.get(x, 'unknown')[:8]}" for x in edited)
-        groups.setdefault(", ".join([label, *versions]), []).append(run)
-    return [Method(*pair) for pair in groups.items()]
+def decodings(methods: Sequence[Method], text: Callable[[float], str]) -> str:
+    temperatures = {run.config.eval_temperature for method in methods for run in method.runs}
+    return " or ".join(map(text, sorted(temperatures)))
 
 
 def is_share(metric: str) -> bool:

@@ -13,9 +13,13 @@ import numpy as np
 from turnax.experiments.core import statistics
 from turnax.experiments.core.files import write_text
 from turnax.experiments.core.statistics import ENOUGH_SEEDS, Interval
+from turnax.experiments.runs.formatting import decoding_text
+from turnax.experiments.studies.comparison.luck import shared_variance
 from turnax.experiments.studies.comparison.methods import (
     BUDGET_COLUMNS,
     Method,
+    decodings,
+    is_reward,
     is_share,
     tuned_keys,
     value_text,
@@ -74,9 +78,11 @@ class Table(NamedTuple):
             _HEADINGS.get(name, name if "." in name else name.replace("_", " ").capitalize())
             for name in self.rows[0]
         ]
-        return [head, *([self._shown(cell) for cell in row.values()] for row in self.rows)]
+        return [head, *([self._shown(*cell) for cell in row.items()] for row in self.rows)]
 
-    def _shown(self, cell: Any) -> str:
+    def _shown(self, column: str, cell: Any) -> str:
+        if column == "cut_by_token_limit":
+            return f"{cell:.0%}"
         if isinstance(cell, Interval):
             value, low, high = (format(float(x), self.form) for x in cell)
             return value if math.isnan(cell.low) else f"{value} [{low}, {high}]"
@@ -93,8 +99,12 @@ def summary(methods: Sequence[Method], metric: str, form: str) -> Table:
         row |= {"final_iqm": statistics.iqm_interval(method.finals(metric), are_shares=shares)}
         row |= {"curve_iqm": statistics.iqm_interval(whole, are_shares=shares)}
         row |= {"lost_episodes": sum(run.lost_episodes() for run in method.runs)}
+        row["cut_by_token_limit"] = method.final_share("eval/end/token_limit")
         rows.append(row | {column: method.total(b) for b, column in BUDGET_COLUMNS.items()})
-    caption = f"{metric}, as the interquartile mean (IQM) over seeds, with a 95% interval."
+    what = (
+        f"{metric}, {decodings(methods, decoding_text)}" if metric.startswith("eval/") else metric
+    )
+    caption = f"{what}, as the interquartile mean (IQM) over seeds, with a 95% interval."
     return Table(rows, form, caption)
 
 
@@ -102,10 +112,14 @@ def pairs(
     methods: Sequence[Method], metric: str, difference: float, environments: int = 1
 ) -> Table:
     rows, finals = [], [method.finals(metric) for method in methods]
-    tests = statistics.pairwise_p_values(finals, environments)
+    tests = statistics.pairwise_p_values(
+        finals, environments, lambda i, j: shared_variance(methods[i], methods[j], metric)
+    )
     for (i, j), (p, corrected) in tests.items():
         x, y, chance = methods[i], methods[j], statistics.improvement(finals[i], finals[j])
-        if min(len(x.runs), len(y.runs)) < ENOUGH_SEEDS:
+        if is_reward(metric) and x.reward_settings != y.reward_settings:
+            higher = "their rewards may differ"
+        elif min(len(x.runs), len(y.runs)) < ENOUGH_SEEDS:
             higher = "too few seeds to tell"
         elif corrected >= statistics.LEVEL:
             higher = "cannot tell"
@@ -117,8 +131,8 @@ def pairs(
         row = {"x": x.label, "y": y.label, "chance_x_higher": chance, "p_value": p}
         rows.append(row | {"p_corrected": corrected, "higher": higher, "seeds_needed": needed})
     caption = (
-        f"Final {metric}, with a 95% interval and Mann and Whitney's test. The seeds needed are "
-        f"for a difference of {difference_text(difference, metric)}."
+        f"Final {metric}, with a 95% interval and a test over seeds and tasks. The seeds needed "
+        f"are for a difference of {difference_text(difference, metric)}."
     )
     return Table(rows, ".2f", caption)
 

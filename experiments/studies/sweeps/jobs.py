@@ -13,7 +13,7 @@ from turnax.experiments.config.loading import to_dict
 from turnax.experiments.core import buckets
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.runs.alarms import AlarmMonitor
-from turnax.experiments.runs.formatting import RETURN, SUCCESS, headline, lost_note
+from turnax.experiments.runs.formatting import RETURN, SUCCESS, evaluation_note, headline
 from turnax.experiments.runs.metrics_log import read_metrics
 from turnax.experiments.runs.sources import find_sources, hashes
 from turnax.experiments.studies.sweeps.folder import SweepFolder
@@ -89,5 +89,5 @@ def _result(run: Path) -> str:
     ]
     forms = {SUCCESS: "success {:.1%}", RETURN: "return {:.5g}"}
     name = headline(last)
-    text = forms[name].format(last[name]) + lost_note(last, "eval/") if name else "finished"
+    text = forms[name].format(last[name]) + evaluation_note(last, "eval/") if name else "finished"
     return text + (f" (alarms: {', '.join(alarms)})" if alarms else "")

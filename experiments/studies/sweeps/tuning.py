@@ -17,8 +17,9 @@ from turnax.experiments.config.schema import Config, StageName
 from turnax.experiments.core import buckets
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.redaction import secrets_in
-from turnax.experiments.runs.formatting import RETURN, SUCCESS, headline
-from turnax.experiments.runs.metrics_log import of_last_stage, read_metrics, series
+from turnax.experiments.runs import scores
+from turnax.experiments.runs.formatting import RETURN, SUCCESS
+from turnax.experiments.runs.metrics_log import Row, of_last_stage, read_metrics
 from turnax.experiments.studies.sweeps import jobs
 from turnax.experiments.studies.sweeps.folder import SweepFolder, Tuning
 from turnax.experiments.studies.sweeps.points import MethodSpec, Point, joined
@@ -30,6 +31,7 @@ from turnax.experiments.studies.sweeps.search import (
     first_settings,
     is_number,
 )
+from turnax.experiments.tasks.datasets.rows import is_dataset
 
 DEFAULT_BUDGET, DEFAULT_SEEDS = 12, 3
 _FIRST_SEED = 1_000_000
@@ -56,6 +58,8 @@ def check_tunable(method: MethodSpec, budget: int) -> MethodSpec:
     config = method.config(_FIRST_SEED, settings[-1])
     if config.task_source is None:
         raise UserError("tune needs an env or a harness, on whose training tasks it scores")
+    if config.env and is_dataset(config.env.name) and not config.env.options.get("success"):
+        _refuse_own_rewards(method)  # of any other environment, only its episodes can tell
     grid, values = dict(method.tune), flatten(to_dict(config))
     for key, own in grid.items():
         if (section := key.partition(".")[0]) in _NEVER_TUNED:
@@ -85,19 +89,15 @@ class Tuner:
         """Runs or resumes the trials, and records the outcome in the sweep's folder."""
         if not (by_name := {method.name: method for method in methods if method.tune}):
             return Tuned({}, {})
-        searches = {
-            name: Search(method.tune, (), functools.partial(self._allows, method), True)
-            for name, method in by_name.items()
-        }
         todo = {name: first_settings(m.tune, self.budget) for name, m in by_name.items()}
+        tried: dict[str, list[Setting]] = {name: [] for name in by_name}
+        searches: dict[str, Search] = {}
         errors: dict[str, str] = {}
         while any(todo.values()):
             errors |= self._train([(by_name[name], x) for name in todo for x in todo[name]])
             for name, settings in todo.items():
-                for setting in settings:
-                    searches[name] = self._with_trial(
-                        searches[name], by_name[name], setting, errors
-                    )
+                tried[name] += settings
+                searches[name] = self._scored(by_name[name], tried[name], errors)
             todo = next_round(searches, self.budget)
         results = {name: self._outcome(own) for name, own in searches.items() if own.best.scores}
         self.folder.record_tuning(results)
@@ -152,23 +152,37 @@ class Tuner:
             _log.info("tuning: %d settings, with %d runs to go", len(trials), len(left))
         return {name: x for name, x in jobs.train(left, folder, self.pool).items() if x}
 
-    def _with_trial(
-        self, search: Search, method: MethodSpec, setting: Setting, errors: dict[str, str]
-    ) -> Search:
+    def _trial(
+        self, method: MethodSpec, setting: Setting, metric: str, errors: dict[str, str]
+    ) -> Trial:
         """A setting with a run that failed gets no score, and so ranks last."""
-        points, are_shares = self._points(method, setting), search.are_shares
-        curves = []
+        points, curves = self._points(method, setting), []
         for point in (point for point in points if point.name not in errors):
-            rows = of_last_stage(read_metrics(self.folder.trials.run(point)), point.config.plan)
-            if metric := headline(rows[-1]):
-                curves.append(dict(zip(*series(rows, metric), strict=True)))
-                are_shares = metric == SUCCESS
+            rows = of_last_stage(self._rows(point), point.config.plan)
+            if rows[-1]["step"] in (curve := scores.curve(rows, metric)):
+                curves.append(curve)
             else:
                 errors[point.name] = "its last evaluation gave no score"
         curves = curves if len(curves) == len(points) else []
         starts = [curve[0] for curve in curves] if all(0 in curve for curve in curves) else []
-        trial = Trial(setting, list(map(_score, curves)), starts)
-        return dataclasses.replace(search, trials=(*search.trials, trial), are_shares=are_shares)
+        return Trial(setting, list(map(_score, curves)), starts)
+
+    def _scored(
+        self, method: MethodSpec, settings: Sequence[Setting], errors: dict[str, str]
+    ) -> Search:
+        """All of a method's settings are scored by one metric, whichever of them show verdicts."""
+        points = [point for setting in settings for point in self._points(method, setting)]
+        rows = (row for point in points if point.name not in errors for row in self._rows(point))
+        metric = scores.choosing_metric(rows)
+        if metric == RETURN:
+            _refuse_own_rewards(method)
+        trials = [self._trial(method, setting, metric, errors) for setting in settings]
+        return Search(
+            method.tune, trials, functools.partial(self._allows, method), metric == SUCCESS
+        )
+
+    def _rows(self, point: Point) -> list[Row]:
+        return read_metrics(self.folder.trials.run(point))
 
     def _outcome(self, search: Search) -> Tuning:
         return Tuning(
@@ -187,6 +201,14 @@ def next_round(searches: Mapping[str, Search], budget: int) -> dict[str, list[Se
         name: search.proposals(min(needed, budget) - len(search.trials))
         for name, search in searches.items()
     }
+
+
+def _refuse_own_rewards(method: MethodSpec) -> None:
+    for key in filter(scores.may_change_reward, method.tune):
+        raise UserError(
+            f"{key} cannot be tuned without a verdict on success: each setting would be scored by "
+            "a reward of its own. Give the environment a verifier, such as env.success."
+        )
 
 
 def _score(curve: Mapping[int, float]) -> float:

@@ -98,7 +98,7 @@ class Baselines:
             tasks = f"{unscored} of {len(self.main)} tasks"
             yield f"reward: the functions give only None on {tasks}. Training would leave those out"
         for crash, count in crashes.most_common(3):
-            yield f"crash: {crash} ({count} episodes). Training would leave those episodes out"
+            yield f"crash: {crash} ({count} episodes)"
 
     def _tool_failures(self) -> Iterator[str]:
         results = collections.defaultdict(list)

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import inspect
-import json
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -49,11 +48,8 @@ def find_leaks(spec: EnvSpec, env: TextEnv, baselines: Baselines) -> Iterator[st
     used = {x.call.name for main in baselines.main for x in exchanges(main) if x.call}
     trusted = used or {tool["function"]["name"] for tool in spec.tools}
     yield from _label_leaks(samples, attribute(env, "claims") or (), trusted)
-    if kit and tasks:
+    if kit:
         yield from _reachable_tasks(kit)
-        trained = set(map(_content, tasks["train"]))
-        if repeated := sum(_content(task) in trained for task in tasks["eval"]):
-            yield f"leak: {repeated} of {len(tasks['eval'])} held-out tasks are also training tasks"
 
 
 def _answer(expert: Episode) -> dict[str, Any]:
@@ -61,10 +57,6 @@ def _answer(expert: Episode) -> dict[str, Any]:
         said = messages.read_message(expert.texts[-2] if expert.success else "")
         return messages.json_object(said.body) if isinstance(said, messages.FinalOutput) else {}
     return {}
-
-
-def _content(task: Task) -> str:
-    return json.dumps(plain([task.prompt, task.answer, task.state]))
 
 
 def _label_leaks(

@@ -8,9 +8,9 @@ from typing import Any
 from turnax.envs import Faults, ToolEnv
 from turnax.envs.kit.tools import read_schema
 from turnax.experiments.config.loading import load_env_config
-from turnax.experiments.config.schema import RolloutConfig
+from turnax.experiments.config.schema import EvalConfig, RolloutConfig
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.core.statistics import evenly_spaced
+from turnax.experiments.core.seeding import fair_sample
 from turnax.experiments.tasks.checks import production
 from turnax.experiments.tasks.checks.baselines import Baselines
 from turnax.experiments.tasks.checks.leaks import find_leaks
@@ -18,9 +18,12 @@ from turnax.experiments.tasks.checks.repeatability import unrepeatable
 from turnax.experiments.tasks.checks.scripts import check_start
 from turnax.experiments.tasks.environments import EnvSpec, TextEnv, open_env_spec
 from turnax.experiments.tasks.guard import GuardedEnv
-from turnax.experiments.tasks.pools import HELD_OUT
+from turnax.experiments.tasks.pools import FRESH_SEEDS
 from turnax.experiments.tasks.sop_bench.domain import TABLE
 from turnax.experiments.tasks.sop_bench.env import SopBench
+from turnax.experiments.tasks.sources import split_environment
+from turnax.experiments.tasks.splits import Needs
+from turnax.experiments.tasks.survey import IgnoresSplit
 
 _REPEATED = 6  # tasks
 
@@ -36,7 +39,7 @@ def check_env(
     """Runs up to `tasks` tasks of each split. docs/check-env.md describes the result."""
     if tasks < 1:
         raise UserError(f"at least 1 task must be played, not {tasks}")
-    env_spec = open_env_spec(load_env_config(env, overrides))
+    env_spec, leaks = _with_split(open_env_spec(load_env_config(env, overrides)), tasks)
     schemas = None if spec is None else production.read_spec(Path(spec))
     recorded = None if calls is None else production.read_calls(Path(calls), env_spec)
     sizes = {f"{split}_tasks": env_spec.num_tasks(split) for split in env_spec.task_ids}
@@ -47,7 +50,7 @@ def check_env(
     starts = [
         check_start(split, i)
         for split, ids in env_spec.task_ids.items()
-        for i in evenly_spaced(len(ids), tasks).tolist()
+        for i in fair_sample(len(ids), tasks).tolist()
     ]
     guarded = functools.partial(GuardedEnv, env_spec, RolloutConfig.step_timeout)
     with guarded() as faultless, guarded() as first, guarded() as second:
@@ -56,8 +59,7 @@ def check_env(
             inner.faults = Faults()
         if isinstance(inner, SopBench) and (missing := inner.domain.unimplemented):
             problems.append(f"tool: tools.py does not implement {', '.join(missing)}")
-        if env_spec.dataset and env_spec.held_out != HELD_OUT:
-            problems.append("leak: every prompt in env.eval_tasks is also a training prompt")
+        problems += leaks
         baselines = Baselines(faultless, starts)
         if isinstance(inner, ToolEnv):
             reads = [name for name, tool in inner.toolbox.items() if tool.effect == "read"]
@@ -73,6 +75,24 @@ def check_env(
     return report | {"baselines": baselines.summary(), "notes": notes, "problems": problems}
 
 
+def _with_split(env_spec: EnvSpec, tasks: int) -> tuple[EnvSpec, list[str]]:
+    """With the split that training would use, and any leak in the one that was given."""
+    needs = Needs(max(tasks, EvalConfig.tasks), is_thorough=True)
+    try:
+        env_spec = split_environment(env_spec, RolloutConfig(), needs)
+    except IgnoresSplit as error:
+        return env_spec, [f"leak: {error}"]
+    except UserError as error:
+        if env_spec.dataset:
+            raise
+        return env_spec, [f"crash: {error}"]
+    if (overlap := env_spec.split.overlap) is None:
+        return env_spec, []
+    if env_spec.held_out == FRESH_SEEDS:
+        overlap += ", as far as their prompts tell. If a hidden state differs, give a task_key"
+    return env_spec, [f"leak: {overlap}"]
+
+
 def _invalid_schemas(env_spec: EnvSpec) -> Iterator[str]:
     for tool in env_spec.tools:
         try:
@@ -84,6 +104,9 @@ def _invalid_schemas(env_spec: EnvSpec) -> Iterator[str]:
 def _notes(env_spec: EnvSpec, env: TextEnv) -> Iterator[str]:
     if "expert" not in env_spec.demonstrators:
         yield "with no demonstrator named 'expert', little is known of baselines and leaks"
+    yield from env_spec.split.notes
+    if env_spec.held_out == FRESH_SEEDS:
+        yield "only the seed is known to differ between its tasks, so none is held out"
     if env_spec.has_success is False:
         yield "it has no notion of success, so evaluation reports its return"
     if env_spec.no_training:

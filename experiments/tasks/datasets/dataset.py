@@ -1,9 +1,7 @@
 """A file of prompts with the functions that score its episodes, split into tasks."""
 
 import dataclasses
-import json
 import reprlib
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -21,7 +19,6 @@ from turnax.experiments.models.template import Message, tool_call
 from turnax.experiments.tasks.datasets.functions import Completion, RewardFunction, Score
 from turnax.experiments.tasks.datasets.rows import Row, read_prompts
 from turnax.experiments.tasks.episode import NO_REWARD, Episode, Start
-from turnax.experiments.tasks.pools import HELD_OUT, split_by_content, split_tasks, without_overlap
 from turnax.experiments.tasks.time_limits import time_limit
 
 _TRIAL = "I do not know."  # the completion on which each function is tried before training
@@ -33,6 +30,7 @@ class DatasetOptions:
     reward_weights: tuple[Number, ...] | None = None
     success: Name | None = None
     eval_tasks: Name | None = None
+    task_key: Name | None = None
     prompt_column: Name = "prompt"
     system_prompt: Name | None = None
     encoding: Name | None = None
@@ -53,8 +51,7 @@ class DatasetOptions:
 @dataclasses.dataclass(frozen=True)
 class PromptDataset:
     options: DatasetOptions
-    tasks: dict[str, list[Row]]  # by split
-    held_out: str
+    tasks: dict[str, list[Row]]  # by split. Until `split_dataset`, each has its whole file
     system_prompt: str  # if all rows have the same
     has_own_systems: bool
     tools: dict[str, Tool]
@@ -159,13 +156,6 @@ class PromptDataset:
 def open_dataset(path: Path, options: DatasetOptions, timeout: float, steps: int) -> PromptDataset:
     files = [_rows(Path(name), options) for name in (path, options.eval_tasks) if name]
     rows = {"train": files[0], "eval": files[-1]}
-    if options.eval_tasks:
-        ids = split_tasks(str(path), *map(len, files))
-        ids, held_out = without_overlap(ids, lambda split, i: _content(rows[split][i]))
-    else:
-        ids, held_out = split_by_content(list(map(_content, files[0]))), HELD_OUT
-        if not len(ids["train"]):
-            raise UserError(f"{path} needs two different prompts, so that one can be held out")
     firsts = [row.messages[0] for file in files for row in file]
     systems = {first["content"] if first["role"] == "system" else None for first in firsts}
     shared = "" if len(systems) > 1 else next(iter(systems)) or ""
@@ -176,8 +166,7 @@ def open_dataset(path: Path, options: DatasetOptions, timeout: float, steps: int
         rewards[name] = function, options.reward_weights[i] if options.reward_weights else 1.0
     dataset = PromptDataset(
         options=options,
-        tasks={split: [rows[split][i] for i in ids[split]] for split in ids},
-        held_out=held_out,
+        tasks=rows,
         system_prompt=shared,
         has_own_systems=not shared and systems != {None},
         tools={own.interface.name: own for own in map(_tool, _listed(options.tools))},
@@ -202,12 +191,6 @@ def _rows(path: Path, options: DatasetOptions) -> list[Row]:
         row if row.messages[0]["role"] == "system" else row._replace(messages=system + row.messages)
         for row in rows
     ]
-
-
-def _content(row: Row) -> str:
-    """Prompts that differ only in their system message or in white space are one task."""
-    texts = [x["content"] for x in row.messages if x["role"] != "system"]
-    return json.dumps([unicodedata.normalize("NFC", text).split() for text in texts])
 
 
 def _tool(spec: str) -> Tool:

@@ -17,7 +17,7 @@ class DatasetEnv(BaseEnv):
         super().__init__()
         self._tasks, options, tools = dataset.tasks, dataset.options, dataset.tools
         self.num_tasks, self.num_eval_tasks = len(self._tasks["train"]), len(self._tasks["eval"])
-        self.system_prompt, self.held_out = dataset.system_prompt, dataset.held_out
+        self.system_prompt = dataset.system_prompt
         self.tools = [tool.interface.schema for tool in tools.values()]
         self.max_turns, self.has_success = options.max_turns if tools else 1, bool(dataset.success)
         limits = options.timeout, options.max_output

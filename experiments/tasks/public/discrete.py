@@ -13,8 +13,6 @@ from gymnasium import spaces
 
 from turnax.envs import AnyText
 from turnax.envs.turns import split_reasoning
-from turnax.experiments.config.schema import Number
-from turnax.experiments.config.validation import checked
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.tasks.protocol import attribute
 
@@ -36,13 +34,11 @@ _GOALS: dict[str, Callable[[Any, float], Any]] = {
 }
 
 
-def make_registered(name: str, options: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
-    own = {key: value for key, value in options.items() if key != "invalid_reward"}
-    env = as_text(name, gymnasium.make(name, disable_env_checker=True, **own))
-    if "invalid_reward" in options:
-        reward = checked(Number, options["invalid_reward"], "env.invalid_reward")
-        if not env.set_wrapper_attr("invalid_reward", reward, force=False):
-            raise UserError(f"env.invalid_reward is for discrete actions, which {name} lacks")
+def with_invalid_reward(
+    name: str, env: gymnasium.Env[str, str], reward: float | None
+) -> gymnasium.Env[str, str]:
+    if reward is not None and not env.set_wrapper_attr("invalid_reward", reward, force=False):
+        raise UserError(f"env.invalid_reward is for discrete actions, which {name} lacks")
     return env
 
 
@@ -90,7 +86,7 @@ class DiscreteAsText(gymnasium.Wrapper[str, str, Any, Any]):
         options = options if attribute(self.env, "num_tasks") else None
         self._turns, self._valid_turns, self._best_reward = 0, 0, -np.inf
         self._see(*self.env.reset(seed=seed, options=options))
-        return self._text, {"state_key": self._state}
+        return self._text, {"state_key": self._state, "task_key": self._info.get("task_key")}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """An invalid action costs a turn, and changes nothing else."""

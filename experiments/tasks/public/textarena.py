@@ -26,8 +26,8 @@ TEXTARENA = "textarena/"
 
 _MAX_TURNS, _GUESSES = 100, 100
 _FEWEST_TASKS = 100  # with fewer distinct ones, holding some out would change the game
-# These take up to seconds to make a puzzle, and have too many for one to repeat.
-_NOT_COMPARED = "RushHourEnv", "SetEnv", "SokobanEnv", "SudokuEnv"
+# These take up to seconds to make a puzzle, so theirs are compared as they are played.
+_SLOW_TO_START = "RushHourEnv", "SetEnv", "SokobanEnv", "SudokuEnv"
 _REFEREED = ":GuessWhoEnv", ":TwentyQuestionsEnv"
 # The reward of a win, where that is not 1. A game with None has only a score.
 _WINS = {"KlondikeEnv": 52, "BlackjackEnv": None, "SetEnv": None}
@@ -58,7 +58,7 @@ class TextArena(BaseEnv):
         split, task, _ = self.choose(seed, options)
         self._game, self._turns = started(*self._key, int(self._pool.seeds[split][task])).copy(), 0
         self._latest = self._game.prompt.removeprefix(self._pool.rules)
-        return self._latest, {}
+        return self._latest, {"task_key": self._game.content()}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         game, self._turns = self._game, self._turns + 1
@@ -101,13 +101,15 @@ def _pool(name: str, options: str) -> _Pool:
         raise UserError(f"{TEXTARENA}{name} cannot start with one player: {error}") from None
     kind = type(first.inner).__name__
     seeds, held_out = split_tasks(name, None, None), HELD_OUT
-    games = (started(name, options, i) for i in range(2 if kind in _NOT_COMPARED else SEED_POOL))
+    games = (started(name, options, i) for i in range(2 if kind in _SLOW_TO_START else SEED_POOL))
     prompts, contents = zip(*((game.prompt, game.content()) for game in games), strict=True)
-    if kind not in _NOT_COMPARED:
-        is_varied = len(set(contents)) >= _FEWEST_TASKS
-        seeds, held_out = (
-            (split_by_content(contents), HELD_OUT) if is_varied else (seeds, FRESH_SEEDS)
-        )
+    if kind not in _SLOW_TO_START:
+        if len(set(contents)) < _FEWEST_TASKS:
+            held_out = FRESH_SEEDS
+        else:
+            seeds = split_by_content(contents)
+            _, firsts = np.unique(contents, return_index=True)
+            seeds["eval"] = np.intersect1d(seeds["eval"], firsts)
     # Each task keeps at least one line, to be its user message.
     lines = zip(
         *(x.rstrip().splitlines(True)[:-1] for x in prompts), first.rules.splitlines(), strict=False

@@ -50,16 +50,16 @@ def groups_with_signal(batch: Batch, group_size: int) -> int:
     return int(has_signal(batch.advantages, group_size).sum())
 
 
-def mastered_share(batch: Batch, group_size: int) -> float:
-    """Of the groups, those that all pass and have nothing left to teach.
+def mastered_share(episodes: Trajectory, group_size: int, signal: str) -> float:
+    """The chance that two episodes on one task both pass, and neither is paid more.
 
-    A critic's errors give even those an advantage, so there equal returns show it.
+    It counts pairs, since the share of whole groups that pass would depend on their size. It reads
+    no advantage, so it is the same for every algorithm.
     """
-    episodes, no_advantage = batch.episodes, ~has_signal(batch.advantages, group_size)
-    columns = episodes.returns, episodes.success, episodes.valid
-    returns, success, valid = (x.reshape(-1, group_size) for x in columns)
-    if batch.values is not None:
-        no_advantage = returns.max(-1, where=valid, initial=-np.inf) == returns.min(
-            -1, where=valid, initial=np.inf
-        )
-    return mean((no_advantage & success.all(-1, where=valid))[valid.any(-1)]) or 0.0
+    paid = episodes.returns if signal == "reward" else episodes.success
+    paid, success, valid = (
+        x.reshape(-1, group_size) for x in (paid, episodes.success, episodes.valid)
+    )
+    first, second = np.triu_indices(group_size, 1)
+    are_mastered = success[:, first] & success[:, second] & (paid[:, first] == paid[:, second])
+    return mean(are_mastered[valid[:, first] & valid[:, second]]) or 0.0

@@ -40,7 +40,7 @@ class SampleAhead(Hook):
         weights = state.train.frozen | copy_weights(state.train.policy)
         weights = gathered(unstack_layers(context.model.arch, weights))
         with hosts.in_background(functools.partial(update, state)) as updating:
-            episodes = context.rollouts(weights, request)
+            episodes = context.roll_out(weights, request)
         state, metrics = updating.result()
         return _with_pending(state, episodes), metrics | chosen
 

@@ -49,7 +49,7 @@ class Replay(Hook):
 
     def add(self, buffer: Buffer, episodes: Trajectory) -> Buffer:
         """One success from each group, so that easy tasks do not crowd out the rest."""
-        won = (episodes.success & episodes.valid).reshape(-1, self._context.config.rl.group_size)
+        won = (episodes.success & ~episodes.lost).reshape(-1, self._context.config.rl.group_size)
         chosen = episodes.take((np.arange(len(won)) * won.shape[1] + won.argmax(-1))[won.any(-1)])
         tokens, turn, added = buffer["tokens"].copy(), buffer["turn"].copy(), int(buffer["added"])
         prefix, rows = episodes.prefix, (-1, episodes.row_width)

@@ -10,7 +10,7 @@ from turnax.algos.trajectory import Trajectory
 from turnax.algos.update import TrainState
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.training.context import TrainContext
-from turnax.experiments.training.rl.batches import Batch, groups_with_signal, mastered_share
+from turnax.experiments.training.rl.batches import Batch, groups_with_signal
 from turnax.experiments.training.rl.curriculum import (
     ProbeTasks,
     choose_tasks,
@@ -61,7 +61,7 @@ class RLStage:
 
         metrics["train/groups_with_signal"] = groups_with_signal(batch, size)
         state, batch, added = self._hooks.before_update(state, batch, step)
-        mastered = mastered_share(first_batch, size)
+        mastered = trainer.mastered(first_batch.episodes)
         learn = partial(trainer.update, batch=batch, step=step, mastered=mastered)
         state, update = self._hooks.around_update(step, learn, state)
 

@@ -19,7 +19,6 @@ from turnax.experiments.config.schema import Config
 from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.metrics import Metrics, prefixed
-from turnax.experiments.evaluation.metrics import success_metrics
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.runs.export import write_model
@@ -79,7 +78,7 @@ class Trainer:
         Any `proposals` are new tasks, which stand in for those at these indices.
         """
         request = self.request(state, tasks, step, seed, proposals)
-        episodes = self.context.rollouts(state.train.variables, request)
+        episodes = self.context.roll_out(state.train.variables, request)
         return state.having_sampled(episodes), episodes
 
     def request(
@@ -133,15 +132,21 @@ class Trainer:
         `mastered` sets the default learning rate, and is by default measured on this batch.
         """
         if mastered is None:
-            mastered = mastered_share(batch, self.config.rl.group_size)
+            mastered = self.mastered(batch.episodes)
         optimizer = optimizer_at(self.context, "rl", step, mastered)
         train, metrics = self._updater.update(state, batch, optimizer, step)
         return replace(state, train=train), metrics
 
+    def mastered(self, episodes: Trajectory) -> float:
+        """How much of these episodes' tasks is mastered. A teacher always has more to teach."""
+        if self._advantage.teacher:
+            return 0.0
+        return mastered_share(episodes, self.config.rl.group_size, self.config.algo.signal)
+
     def evaluate(self, state: RLState) -> Metrics:
         """The verifier's success on the held-out tasks, as a run logs it."""
-        evaluator = evaluator_of(self.context, state.train.variables, self.config.eval)
-        return prefixed("eval", success_metrics(evaluator.held_out))
+        evaluator = evaluator_of(self.context, state.train.variables, self.config)
+        return prefixed("eval", evaluator.metrics())
 
     def save(self, state: RLState, out: str | Path) -> None:
         """Writes the policy as `turnax export` does, in a new folder."""

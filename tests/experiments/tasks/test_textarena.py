@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 from support.runs import reproducible
-from turnax.experiments import UserError, check_env, load_config, train
+from turnax.experiments import UserError, check_env, load_config, open_environment, train
 from turnax.experiments.config.schema import EnvConfig
 from turnax.experiments.tasks.environments import open_env_spec
+from turnax.experiments.tasks.episode import Start
 
 
 def make(name, **options):
-    return open_env_spec(EnvConfig(name=f"textarena/{name}", options=options)).make()
+    return open_env_spec(EnvConfig(name=f"textarena/{name}", options=options)).make().unwrapped
 
 
 def test_instances_and_the_global_generator_do_not_disturb_each_other():
@@ -27,16 +28,23 @@ def test_instances_and_the_global_generator_do_not_disturb_each_other():
     assert rewards(lambda: (random.random(), other.reset(options={"task": 4}))) == alone
 
 
-def test_held_out_maps_are_never_trained_on_and_few_numbers_are_not_held_out():
-    env = make("FrozenLake-v0")
-    sizes = {"train": env.num_tasks, "eval": env.num_eval_tasks}
-    maps = {
-        s: [env.reset(options={"split": s, "task": i})[0] for i in range(sizes[s])] for s in sizes
-    }
-    assert env.held_out == "held-out tasks"
-    assert len(set(maps["eval"])) == len(maps["eval"]) > 20
-    assert not set(maps["eval"]) & set(maps["train"])
-    assert make("GuessTheNumber-v0").held_out == "fresh seeds"
+@pytest.mark.parametrize(("game", "fewest"), [("FrozenLake-v0", 20), ("Sokoban-v0", 12)])
+def test_held_out_maps_are_never_trained_on(game, fewest):
+    source = {"env": f"textarena/{game}", "policy": "tiny", "algo": "grpo"}
+    spec = open_environment(load_config(source, ["eval.tasks=24"]))
+    env = spec.make()
+    trained, held = (
+        [spec.reset(env, Start(side, i, 0))[0] for i in range(min(spec.num_tasks(side), 100))]
+        for side in ("train", "eval")
+    )
+    assert spec.held_out == "held-out tasks"
+    assert len(set(held)) == len(held) > fewest
+    assert set(held).isdisjoint(trained)
+
+
+def test_few_numbers_are_not_held_out():
+    source = {"env": "textarena/GuessTheNumber-v0", "policy": "tiny", "algo": "grpo"}
+    assert open_environment(load_config(source)).held_out == "fresh seeds"
 
 
 def test_a_search_wins_and_sees_only_what_is_new():

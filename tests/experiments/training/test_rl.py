@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,10 +15,12 @@ from support.runs import (
 from turnax.algos.curriculum import CurriculumState
 from turnax.algos.trajectory import Trajectory
 from turnax.experiments import evaluate, load_config, read_metrics, train
+from turnax.experiments.core.plugins import load_plugin
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.runs.report.page import write_report
 from turnax.experiments.training.learner import Learner
 from turnax.experiments.training.rl import advantage
+from turnax.experiments.training.rl.batches import mastered_share
 from turnax.experiments.training.rl.curriculum import draw_tasks
 
 
@@ -56,11 +59,12 @@ def test_the_metrics(quick_run):
         } < row.keys()
 
 
-@pytest.mark.parametrize("nan", ["false", "true"])
-def test_a_graders_crash_is_counted_and_left_out(tmp_path, caplog, nan):
-    config = toy_config("Flaky", f"env.nan={nan}", "eval.samples=8", "eval.temperature=1")
+def test_a_graders_outage_is_counted_and_left_out(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(load_plugin(f"{TOYS}:Outage"), "calls", [])
+    quiet = "steps=1", "monitor.tasks=0", "rollout.threads=false"
+    config = toy_config("Outage", "env.first=8", "env.last=20", *quiet)
     row = train(config, tmp_path, progress=False)[-1]
-    assert 0.2 < row["rollout/end/env_error"] < 0.8
+    assert row["rollout/end/env_error"] == 12 / 32
     # Every episode that survives scores 1. Had the others scored 0, there would be a gradient.
     assert (row["rollout/reward/mean"], row["rollout/reward/zero_frac"]) == (1, 0)
     assert (row["analysis/zero_adv_groups"], row["rollout/reward/valid_mean"]) == (1, None)
@@ -199,3 +203,18 @@ def test_a_users_loss_gets_no_clip_fraction_that_could_be_wrong(tmp_path):
     loss = f"algo.loss={TOYS.with_name('own_parts.py')}:clipped_and_sharpened"
     row = train(toy_config("Ascii", loss, "steps=1"), tmp_path, progress=False)[-1]
     assert (row["train/clip_frac"], row["train/ratio_max"]) == (None, 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_default_rate_follows_pass_rates_whatever_the_group_size(seed):
+    rng = np.random.default_rng(seed)
+    rates = rng.beta(8, 0.5, 2048)
+    for size in (2, 4, 16):
+        success = (rng.random((len(rates), size)) < rates[:, None]).ravel()
+        episodes = SimpleNamespace(success=success, returns=1.0 * success, valid=success | True)
+        assert mastered_share(episodes, size, "reward") == pytest.approx(
+            np.mean(rates**2), abs=0.03
+        )
+    # A reward that still tells successes apart has more to teach, unless only success is learned.
+    episodes.returns = rng.random(len(success))
+    assert mastered_share(episodes, size, "reward") == 0 < mastered_share(episodes, size, "success")

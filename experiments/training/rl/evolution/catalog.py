@@ -1,7 +1,6 @@
 """An environment's or a harness's tasks as JSON, and whether a new one may join them."""
 
 import contextlib
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.episode import Start
 from turnax.experiments.tasks.guard import GuardedEnv
 from turnax.experiments.tasks.harness import Harness
+from turnax.experiments.tasks.identity import Key, content_key, without_id
 from turnax.experiments.tasks.protocol import attribute
 from turnax.experiments.tasks.runner import EnvRunner, demonstrate
-
-_LABELS = "id", "task_id", "instance_id", "uuid"  # which name a task, and are no part of it
+from turnax.experiments.tasks.survey import as_json, task_content
 
 
 class TaskCatalog(contextlib.ExitStack):
@@ -44,13 +43,13 @@ class TaskCatalog(contextlib.ExitStack):
             return self._source.tasks[split][index]
         try:
             task = int(self._source.task_ids[split][index])
-            return _as_json(self._attribute("get_task")(split, task))
+            return as_json(self._attribute("get_task")(split, task))
         except USER_CODE_ERRORS as error:
             raise UserError(f"get_task of {self._source.name} failed: {describe(error)}") from error
 
     def checked(self, proposal: Any, parent: Any) -> Any:
         """The proposal as plain JSON. It raises if that is no task."""
-        task = _as_json(proposal)
+        task = as_json(proposal)
         if check := self._attribute("check_task"):
             check(task)
         elif _outline(task) != _outline(parent):
@@ -58,15 +57,14 @@ class TaskCatalog(contextlib.ExitStack):
         self.key(task)
         return task
 
-    def key(self, task: Any) -> str:
-        """Equal for tasks that differ only in case, spacing or the order of their keys."""
-        if isinstance(task, dict) and self._identity:
-            task = [task.get(name) for name in self._identity]
-        elif own := self._attribute("task_key"):
-            task = own(task)
-        elif isinstance(task, dict):
-            task = {name: value for name, value in task.items() if name not in _LABELS}
-        return json.dumps(_normal(task), sort_keys=True)
+    def key(self, task: Any) -> Key:
+        """The key by which the split compares tasks, unless `evolution.identity` names fields."""
+        if isinstance(self._source, Harness):
+            fields = self._identity or self._source.config.task_key
+            return content_key(without_id(task, fields))
+        assert self._env is not None
+        assert self._env.env is not None
+        return content_key(task_content(self._env.env, task, self._identity))
 
     def is_solved_by(self, demonstrator: str | None, max_turns: int, start: Start) -> bool:
         if not (self._env and isinstance(self._source, EnvSpec)):
@@ -82,22 +80,8 @@ class TaskCatalog(contextlib.ExitStack):
         return attribute(self._env.env, name) if self._env and self._env.env else None
 
 
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, allow_nan=False, default=lambda x: x.tolist()))
-
-
 def _outline(task: Any) -> Any:
     def kind(value: Any) -> str:
         return "number" if type(value) in (int, float) else type(value).__name__
 
     return {key: kind(x) for key, x in task.items()} if isinstance(task, dict) else kind(task)
-
-
-def _normal(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _normal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_normal(item) for item in value]
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return " ".join(value.casefold().split()) if isinstance(value, str) else value
