@@ -19,7 +19,8 @@ _REPLAYS = 2  # so that a service that fails now and then is seldom taken for th
 def assign_blame(episodes: Sequence[Episode], group_size: int, replay: Replay) -> None:
     """Marks the lost episodes that break again, while an episode that was sound still works."""
     sound = [i for i, episode in enumerate(episodes) if episode.error is None]
-    suspects = [i for i, episode in enumerate(episodes) if episode.error and episode.rewards]
+    acted = [i for i, episode in enumerate(episodes) if episode.error and episode.rewards]
+    suspects = [i for i in acted if not episodes[i].is_outage]
     if not (sound and suspects):
         return
     suspects = _breaking_again(episodes, suspects, replay)

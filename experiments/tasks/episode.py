@@ -68,6 +68,7 @@ class Episode:
     end: End | None = None
     error: str | None = None  # why it was lost
     hung: bool = False  # it was lost to a time limit
+    is_outage: bool = False  # the environment has said that the agent is not to blame
     truncated_turns: int = 0
     input_tokens: float = 0  # the whole context of each turn, as an API would count it
     output_tokens: float = 0

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from turnax.envs.kit.sandbox import InfrastructureError
 from turnax.experiments.core.errors import USER_CODE_ERRORS, UserError, describe
 from turnax.experiments.tasks.environments import EnvSpec, TextEnv
 from turnax.experiments.tasks.time_limits import outlasts, time_limit, timed_out
@@ -23,6 +24,11 @@ class EnvError(Exception):
     @property
     def hung(self) -> bool:
         return isinstance(self.__cause__, TimeoutError)
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether the environment says so itself."""
+        return isinstance(self.__cause__, InfrastructureError)
 
 
 class CallThread:

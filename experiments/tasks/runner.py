@@ -94,7 +94,8 @@ class EnvRunner:
         episode.messages.append({"role": "assistant", "content": action.text})
         episode.states.append(self._state)
         episode.rewards.append(0.0)
-        episode.verdict, episode.hung = verdict, error.hung
+        episode.verdict = verdict
+        episode.hung, episode.is_outage = error.hung, error.is_outage
         episode.input_tokens += action.input_tokens
         episode.output_tokens += action.output_tokens
         episode.truncated_turns += action.truncated

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gymnasium
 
-from turnax.envs import AnyText, Task, ToolEnv
+from turnax.envs import AnyText, InfrastructureError, Task, ToolEnv
 
 
 class Ascii(gymnasium.Env):
@@ -63,14 +63,14 @@ class Stalling(Ascii):
 class Brittle(Ascii):
     """Its grader fails whenever the agent would have scored 0."""
 
-    def __init__(self, nan=False):
+    def __init__(self, nan=False, is_outage=False):
         super().__init__(turns=1)
-        self.nan = nan
+        self.nan, self.error = nan, InfrastructureError if is_outage else ConnectionError
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
         if not reward and not self.nan:
-            raise ConnectionError("the grader is down")
+            raise self.error("the grader is down")
         return observation, reward or float("nan"), *rest
 
 

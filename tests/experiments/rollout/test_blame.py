@@ -50,6 +50,10 @@ def test_an_outage_is_left_out(monkeypatch, first, last):
     assert success_metrics(outcomes_of(episodes, 8))["success"] == 1
 
 
+def test_an_environment_may_say_that_an_error_is_an_outage():
+    assert set(play("Brittle", "env.is_outage=true").end) == {End.FINISHED, End.ENV_ERROR}
+
+
 def test_a_task_that_breaks_whatever_is_done_is_a_failure_and_is_not_trained_on():
     episodes = play("Odd", "env.fault=exit")
     assert episodes.valid.tolist() == (episodes.task % 2 == 0).tolist()
