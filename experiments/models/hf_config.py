@@ -7,12 +7,14 @@ from turnax.experiments.config.validation import checked
 from turnax.experiments.core.errors import UserError
 
 _GEMMA = "gemma3_text"
+_MISTRALS = "mistral", "ministral"  # transformers runs the first as the second, given layer_types
 # Each family, with transformers' defaults for the keys that its configs may leave out.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen2": {"sliding_window": 4096, "max_window_layers": 28},
     "qwen3": {"sliding_window": 4096, "max_window_layers": 28, "head_dim": 128},
     "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
+    "ministral": {"sliding_window": 4096, "num_key_value_heads": 8},
     "smollm3": {"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": True},
     _GEMMA: {
         "vocab_size": 262_208,
@@ -29,6 +31,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_TRAINED_LENGTH = "original_max_position_embeddings"
 _MOST_LAYERS = 4096
 
 
@@ -74,13 +77,15 @@ def _fields(config: dict[str, Any]) -> dict[str, Any]:
     for is_used, reason in [
         (activation not in _ACTIVATIONS, f"its activation is {activation!r}"),
         (config.get("quantization_config"), "its weights are quantised"),
-        (config.get("use_bidirectional_attention"), "its attention is not causal"),
+        (config.get("use_bidirectional_attention"), "it sets use_bidirectional_attention"),
+        (not config.get("is_causal", True), "its attention is not causal, by is_causal"),
+        (config.get("per_layer_config"), "its layers differ, by per_layer_config"),
         (config.get("final_logit_softcapping"), "it caps its logits"),
         (config.get("attn_logit_softcapping"), "it caps its attention scores"),
     ]:
         if is_used:
             raise _Unsupported(reason)
-    bias = family not in ("qwen2", "mistral") and config.get("attention_bias", False)
+    bias = family not in ("qwen2", *_MISTRALS) and config.get("attention_bias", False)
     layers = range(min(config["num_hidden_layers"], _MOST_LAYERS))
     fields = {
         "vocab_size": config["vocab_size"],
@@ -117,10 +122,12 @@ def _layer_type(config: dict[str, Any], i: int) -> dict[str, Any]:
         slides = (i + 1) % config.get("sliding_window_pattern", 6)
     elif family.startswith("qwen"):
         slides, listed = is_on and i >= config["max_window_layers"], is_on and listed
-    elif family == "llama" and is_on:
+    elif family in _MISTRALS:
+        slides = True
+    elif is_on:
         raise _Unsupported("it asks for sliding-window attention, which Llama does not have")
     else:
-        slides, listed = family == "mistral", None
+        slides, listed = False, None
     kind = listed[i] if listed else _SLIDING if slides else _FULL
     if kind not in (_FULL, _SLIDING):
         raise _Unsupported(f"it has a layer of the type {kind!r}")
@@ -129,12 +136,8 @@ def _layer_type(config: dict[str, Any], i: int) -> dict[str, Any]:
 
 
 def _rope(config: dict[str, Any], kind: str) -> dict[str, Any]:
-    """transformers 5 has one dictionary, or one for each type, where 4 had separate keys."""
-    theta, scaling = config.get("rope_theta"), config.get("rope_scaling")
-    if config["model_type"] == _GEMMA and kind == _SLIDING:
-        theta, scaling = config.get("rope_local_base_freq"), None
-    rope = scaling or config.get("rope_parameters") or {}
-    rope = (rope.get(kind) or {}) if {_FULL, _SLIDING} & rope.keys() else rope
+    is_gemma = config["model_type"] == _GEMMA
+    rope = _gemma_rope_parameters(config, kind) if is_gemma else _rope_parameters(config, kind)
     name = rope.get("rope_type", rope.get("type", "default"))
     keys = {"default": [], "linear": ["factor"], "llama3": [*RopeScaling.__dataclass_fields__]}
     if name not in keys:
@@ -142,6 +145,25 @@ def _rope(config: dict[str, Any], kind: str) -> dict[str, Any]:
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor") or 1) != 1:
         raise _Unsupported("it rotates only part of each head")
     return {
-        "rope_theta": rope.get("rope_theta", theta or 10_000.0),
+        "rope_theta": rope["rope_theta"] or 10_000.0,
         "rope_scaling": {key: rope[key] for key in keys[name]} or None,
     }
+
+
+def _rope_parameters(config: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Joins the separate keys of transformers 4 and the dictionary of 5, as transformers does."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if {_FULL, _SLIDING} & given.keys():
+        given = given.get(kind) or {}
+    rope: dict[str, Any] = {"rope_theta": config.get("rope_theta")} | given
+    if _TRAINED_LENGTH in config:
+        rope[_TRAINED_LENGTH] = config[_TRAINED_LENGTH]
+    return rope
+
+
+def _gemma_rope_parameters(config: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Gemma has a dictionary for each type of layer, and `rope_scaling` amends the full layers'."""
+    given = (config.get("rope_parameters") or {}).get(kind) or {"rope_type": "default"}
+    if kind == _SLIDING:
+        return {"rope_theta": config.get("rope_local_base_freq"), **given}
+    return {"rope_theta": config["rope_theta"], **given, **(config.get("rope_scaling") or {})}

@@ -1,5 +1,6 @@
 """Small model folders with random weights, and a plain transformer to compare with."""
 
+import dataclasses
 import json
 
 import jax
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from turnax.algos.policy.architecture import Architecture, ComputeConfig
 from turnax.algos.policy.initialization import init_variables
+from turnax.algos.policy.transformer import causal, forward, unembedding
 from turnax.experiments.core.lazy import LazyArray
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.weights import write_weights
@@ -80,6 +82,14 @@ def write_model(folder, template=PLAIN_TEMPLATE, pad="<stop>", family=None, **ch
     write_weights(folder, random_variables(read_architecture(config, "test")))
     (folder / "config.json").write_text(json.dumps(config | changes))
     return folder
+
+
+def logits(arch, variables, tokens, precision="float32"):
+    """One sequence through turnax's own transformer."""
+    arch = dataclasses.replace(arch, compute=ComputeConfig(precision))
+    variables = jax.tree.map(np.asarray, variables)
+    hidden, _ = jax.jit(forward, static_argnums=0)(arch, variables, causal(tokens))
+    return np.asarray(hidden[0] @ unembedding(arch, variables).T)
 
 
 def plain_logits(arch, variables, tokens):

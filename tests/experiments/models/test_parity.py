@@ -1,27 +1,20 @@
 """Against transformers' own models. These need the `parity` extra, and download SmolLM2."""
 
 import copy
-import importlib.util
 import json
-import os
 
-import jax
 import numpy as np
 import pytest
 
-from support.models import write_tokenizer
+from support.parity import SIZES, gap_to_transformers, needs, save_random
 from support.runs import context_and_weights, demonstration, toy_config
-from turnax.algos.policy.transformer import causal, forward, unembedding
 from turnax.experiments import export, load_config, train
 from turnax.experiments.config.schema import PolicyConfig
 from turnax.experiments.runs.export import write_model
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import load_pretrained, trained_policy
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("torch") and not os.environ.get("TURNAX_REQUIRE_PARITY"),
-    reason="needs the parity extra",
-)
+pytestmark = needs("torch")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3_ROPE = {
@@ -32,8 +25,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 320}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 GEMMA = {
     "head_dim": 16,
@@ -45,20 +36,8 @@ GEMMA = {
         "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 5000.0},
     },
 }
-TOKENS = np.random.default_rng(0).integers(256, size=90)
-
-
-def gap_to_transformers(source, model, variables, tokens=TOKENS):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    theirs = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    with torch.no_grad():
-        expected = theirs(torch.tensor(tokens[None])).logits[0].numpy()
-    variables = jax.tree.map(np.asarray, variables)
-    hidden, _ = jax.jit(forward, static_argnums=0)(model.arch, variables, causal(tokens))
-    assert expected.std() > 0.1
-    return np.abs(hidden[0] @ unembedding(model.arch, variables).T - expected).max()
+ALTERNATING = {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+LINEAR_ROPE = {"rope_type": "linear", "factor": 4.0}
 
 
 @pytest.mark.parametrize(
@@ -83,14 +62,27 @@ def test_logits_of_small_random_models_and_of_their_exports(tmp_path, family, op
     assert all(gap_to_transformers(tmp_path / x, *ours) < 1e-3 for x in ("model", "export"))
 
 
-def save_random(theirs, folder):
-    import torch
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("mistral", {"sliding_window": 20, "head_dim": 8} | ALTERNATING),
+        ("ministral", {"sliding_window": 20, "head_dim": 8} | ALTERNATING),
+        ("qwen2", QWEN_WINDOW | ALTERNATING),
+        ("smollm3", {"sliding_window": 20, "no_rope_layers": [0, 1, 1]} | ALTERNATING),
+        ("llama", {"sliding_window": 20} | ALTERNATING),
+        ("llama", {"rope_scaling": LLAMA3_ROPE, "original_max_position_embeddings": 16}),
+        ("llama", {"rope_scaling": LINEAR_ROPE, "rope_parameters": {"rope_theta": 50.0}}),
+        ("gemma3_text", GEMMA | {"rope_scaling": {"factor": 2.0}}),
+        ("gemma3_text", GEMMA | {"rope_parameters": None, "rope_scaling": LINEAR_ROPE}),
+    ],
+)
+def test_a_config_that_transformers_did_not_write_is_read_as_it_reads_it(tmp_path, family, keys):
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    torch.manual_seed(0)
-    for name, weight in theirs.named_parameters():
-        torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
-    theirs.save_pretrained(folder)
-    write_tokenizer(folder)
+    config = AutoConfig.for_model(family, **SIZES, head_dim=keys.get("head_dim", 8))
+    save_random(AutoModelForCausalLM.from_config(config), tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | SIZES | keys))
+    assert gap_to_transformers(tmp_path, *load_pretrained(PolicyConfig(name=str(tmp_path)))) < 1e-3
 
 
 def test_the_text_model_inside_a_gemma_that_sees_with_a_config_of_transformers_4(tmp_path):
