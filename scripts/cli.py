@@ -173,6 +173,9 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("out", metavar="OUT")
     parser.add_argument("--checkpoint", **checkpoint)
+    parser.add_argument(
+        "--adapter", action="store_true", help="write only a LoRA run's PEFT adapter"
+    )
 
     parser = command(
         "check-env", commands.run_check_env, "Check an environment. It exits 1 on a problem."

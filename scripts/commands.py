@@ -124,8 +124,8 @@ def run_serve(args: argparse.Namespace) -> None:
 
 
 def run_export(args: argparse.Namespace) -> None:
-    experiments.export(args.folder, args.out, checkpoint=args.checkpoint)
-    print(f"The model is in {args.out}.")
+    experiments.export(args.folder, args.out, checkpoint=args.checkpoint, adapter=args.adapter)
+    print(f"The {'adapter' if args.adapter else 'model'} is in {args.out}.")
 
 
 def run_check_env(args: argparse.Namespace) -> int:

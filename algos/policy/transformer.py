@@ -3,6 +3,9 @@
 Weights keep transformers' names and its `[out, in]` layout. They are the `params` collection, and
 LoRA's are `lora`. One compiled layer serves all layers, so a weight that trains is stacked over
 them. One that is frozen may be a list instead, whose arrays the sampler uses without a copy.
+
+Adapters that were trained earlier are the `frozen_lora` collection. They stay apart from `params`,
+because a small change that is added to a weight is lost when that weight is rounded to bfloat16.
 """
 
 from collections.abc import Callable
@@ -20,6 +23,7 @@ from turnax.algos.policy.fused_attention import attend_fused
 from turnax.algos.policy.sharding import Shard, gather, look_up, project
 
 Variables = dict[str, Any]
+FROZEN_LORA = "frozen_lora"  # of any projections: `down`, `up`, and a `scale` for each rank
 
 fan_in = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axis=-1, out_axis=-2)
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": nn.silu, "gelu": nn.gelu}
@@ -58,6 +62,9 @@ class Linear(nn.Module):
 
         rank, dtype = self.arch.lora_rank, self.arch.compute.dtype
         y = project(x, matrix("params", "weight", self.features), dtype)
+        if self.has_variable(FROZEN_LORA, "up"):
+            frozen = self.variables[FROZEN_LORA]
+            y += project(frozen["scale"] * project(x, frozen["down"], dtype), frozen["up"], dtype)
         if self.has_variable("lora", "up") or (rank and self.is_initializing()):
             low = self.arch.lora_scale * project(x, matrix("lora", "down", rank), dtype)
             up = self.variable("lora", "up", jnp.zeros, (self.features, rank)).value

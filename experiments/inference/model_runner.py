@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jax.sharding import PartitionSpec
 
 from turnax.algos.policy import decoding, generation
@@ -72,13 +73,12 @@ class ModelRunner:
             programs.generate(widest).lower(weights, kv, *inputs),
         ]
         # Weights that were stacked have been copied, and those that were lists have not.
-        stacks = {name: tree["layers"] for name, tree in variables.items()}
-        copied = [
-            own.variables[name]
-            for own in weights.layers
-            for name, tree in stacks.items()
-            if not isinstance(tree["q_proj"].get("weight"), list)
+        stacks = [
+            name
+            for name, tree in variables.items()
+            if not any(isinstance(x, list) for x in flatten_dict(tree["layers"]).values())
         ]
+        copied = [own.variables[name] for own in weights.layers for name in stacks]
         table = unembedding(self._arch, variables)
         is_narrowed = bytes_per_device(weights.unembedding) < bytes_per_device(table)
         prefix = bytes_per_device([own.prefix for own in weights.layers])

@@ -1,4 +1,4 @@
-"""Finds a model's folder, and downloads it if the user named one on the Hugging Face Hub."""
+"""Finds the folder of a model or an adapter, and downloads one that is on the Hugging Face Hub."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,12 @@ from turnax.experiments.core.errors import UserError, describe, suggestion
 from turnax.experiments.core.files import read_json_object
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.model import DESCRIPTION
+from turnax.experiments.models.peft_format import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    is_adapter,
+    read_adapter_config,
+)
 
 
 def model_folder(name: str, revision: str | None, with_weights: bool = True) -> Path:
@@ -24,9 +30,15 @@ def model_folder(name: str, revision: str | None, with_weights: bool = True) -> 
             f"OWNER/NAME. {hint if hint.startswith('Did') else ''}".strip()
         )
     # The config comes first, so that an unsupported model is refused before its weights download.
-    config = _download(name, revision, ["config.json"]) / "config.json"
-    read_architecture(read_json_object(config), name)
-    return _download(name, revision, [*DESCRIPTION, *["model*.safetensors*"] * with_weights])
+    configs = _download(name, revision, ["config.json", ADAPTER_CONFIG])
+    if is_adapter(configs):
+        read_adapter_config(configs, name)
+    else:
+        read_architecture(read_json_object(configs / "config.json"), name)
+    patterns = [*DESCRIPTION, ADAPTER_CONFIG]
+    if with_weights:
+        patterns += ["model*.safetensors*", ADAPTER_WEIGHTS]
+    return _download(name, revision, patterns)
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.initialization import weight_shapes
-from turnax.algos.policy.transformer import Variables
+from turnax.algos.policy.transformer import FROZEN_LORA, Variables
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import read_json_object, write_json
 from turnax.experiments.core.lazy import LazyArray, as_float32, stacked
@@ -67,27 +67,49 @@ def has_own_head(folder: Path) -> bool:
 def stored_tensors(folder: Path) -> dict[str, LazyArray]:
     if not has_weights(folder):
         raise UserError(f"{folder} has no model.safetensors. No other weight format is read.")
-    names, tensors = [_SINGLE], {}
+    files = [_SINGLE]
     if not (folder / _SINGLE).is_file():
-        names = sorted(set(read_json_object(folder / _INDEX).get("weight_map", {}).values()))
-    for path in (folder / name for name in names):
-        with _opened(path) as file:
-            for key in file.keys():  # noqa: SIM118 (not a dictionary)
-                if any(part in key for part in _VISION):
-                    continue
-                header, read = file.get_slice(key), functools.partial(_read, path, key)
-                if (dtype := _DTYPES.get(header.get_dtype())) is None:
-                    raise UserError(f"{key} in {path} is quantised, as {header.get_dtype()}")
-                name = key.replace("language_model.", "")
-                tensors[name] = LazyArray(tuple(header.get_shape()), np.dtype(dtype), read)
+        files = sorted(set(read_json_object(folder / _INDEX).get("weight_map", {}).values()))
+    return {
+        text_model_name(name): tensor
+        for file in files
+        for name, tensor in read_tensors(folder / file).items()
+    }
+
+
+def read_tensors(path: Path) -> dict[str, LazyArray]:
+    """Reads one safetensors file lazily, and leaves out the tensors of a vision model."""
+    tensors = {}
+    with _opened(path) as file:
+        for key in file.keys():  # noqa: SIM118 (not a dictionary)
+            if any(part in key for part in _VISION):
+                continue
+            header, read = file.get_slice(key), functools.partial(_read, path, key)
+            if (dtype := _DTYPES.get(header.get_dtype())) is None:
+                raise UserError(f"{key} in {path} is quantised, as {header.get_dtype()}")
+            tensors[key] = LazyArray(tuple(header.get_shape()), np.dtype(dtype), read)
     return tensors
 
 
+def text_model_name(name: str) -> str:
+    """Returns the name that a tensor of a multimodal Gemma has in its text model alone."""
+    return name.replace("language_model.", "")
+
+
+def module_name(layer: int, module: str) -> str:
+    """Returns transformers' full name for a module of one layer, such as its `q_proj`."""
+    if module.startswith(("gate_", "up_", "down_")):
+        module = f"mlp.{module}"
+    elif not module.endswith("layernorm"):
+        module = f"self_attn.{module}"
+    return f"model.layers.{layer}.{module}"
+
+
 def write_weights(folder: Path, variables: Variables) -> None:
-    """In float32."""
+    """Writes the `params` collection, each weight in the dtype that it has."""
     from huggingface_hub import split_state_dict_into_shards_factory
 
-    tensors = {name: as_float32(x) for name, x in _named(variables)}
+    tensors = dict(_named(variables, "params"))
     split = split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda x: x.nbytes,
@@ -104,12 +126,13 @@ def write_weights(folder: Path, variables: Variables) -> None:
 
 
 def fingerprint(variables: Variables) -> str:
-    """Tells one set of weights from another, by a sample of each."""
+    """Tells one set of weights and frozen adapters from another, by a sample of each array."""
 
     def sample(x: np.ndarray) -> bytes:
         return x.ravel()[:: max(x.size // 1024, 1)].astype(np.float32).tobytes()
 
-    samples = sorted((name, sample(np.asarray(x))) for name, x in _named(variables))
+    arrays = [*_named(variables, "params"), *_named(variables, FROZEN_LORA)]
+    samples = sorted((name, sample(np.asarray(x))) for name, x in arrays)
     return hashlib.sha256(b"".join(data for _, data in samples)).hexdigest()[:16]
 
 
@@ -119,30 +142,12 @@ def by_layer(variables: Variables) -> Variables:
 
 
 def trainable(variables: Variables) -> Variables:
-    """Stacked over layers, and in float32, since small updates would round away in bfloat16."""
+    """Stacks `params` over layers in float32, since small updates would round away in bfloat16."""
 
     def stack(x: Any) -> Any:
         return stacked(list(map(as_float32, x))) if isinstance(x, list) else x
 
-    return _map(variables, stack, as_float32)
-
-
-def merge_adapters(arch: Architecture, variables: Variables) -> Variables:
-    """The weights of a model without adapters that computes the same function, lazily."""
-
-    def merged(weight: Any, up: Any, down: Any) -> LazyArray:
-        def read() -> Any:
-            change = jnp.matmul(np.asarray(up), np.asarray(down), precision="highest")
-            return np.asarray(weight, np.float32) + arch.lora_scale * change
-
-        return LazyArray(weight.shape, np.dtype(np.float32), read)
-
-    variables = by_layer(variables)
-    layers = variables["params"]["layers"]
-    for name, adapter in variables.get("lora", {}).get("layers", {}).items():
-        weights = map(merged, layers[name]["weight"], adapter["up"], adapter["down"])
-        layers[name]["weight"] = list(weights)
-    return {"params": variables["params"]}
+    return variables | _map({"params": variables["params"]}, stack, as_float32)
 
 
 def _map(variables: Variables, of_layers: Any, of_others: Any) -> Variables:
@@ -156,8 +161,8 @@ def _count(layers: Any) -> int:
     return len(layers) if isinstance(layers, list) else int(layers.shape[0])
 
 
-def _named(variables: Variables) -> Iterator[tuple[str, Any]]:
-    for path, x in flatten_dict(by_layer({"params": variables["params"]})["params"]).items():
+def _named(variables: Variables, collection: str) -> Iterator[tuple[str, Any]]:
+    for path, x in flatten_dict(by_layer(variables.get(collection, {}))).items():
         yield from zip(_names(path, x), x if path[0] == "layers" else [x], strict=True)
 
 
@@ -166,11 +171,7 @@ def _names(path: tuple[str, ...], x: Any) -> list[str]:
     if path[0] != "layers":
         return [".".join(path if path[0] == "lm_head" else ("model", *path))]
     _, module, kind = path
-    if module.startswith(("gate_", "up_", "down_")):
-        module = f"mlp.{module}"
-    elif not module.endswith("layernorm"):
-        module = f"self_attn.{module}"
-    return [f"model.layers.{i}.{module}.{kind}" for i in range(_count(x))]
+    return [f"{module_name(i, module)}.{kind}" for i in range(_count(x))]
 
 
 def _read(path: Path, key: str) -> Any:

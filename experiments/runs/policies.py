@@ -18,19 +18,21 @@ from turnax.algos.policy.transformer import Variables
 from turnax.experiments.config.schema import TINY, Config, PolicyConfig
 from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.core.files import atomic, remove
+from turnax.experiments.models.adapters import freeze_adapters, merge_adapters
 from turnax.experiments.models.hub import model_folder
-from turnax.experiments.models.model import Model, read_model, tiny_model
+from turnax.experiments.models.model import Model, tiny_model
+from turnax.experiments.models.origin import Origin, origin_of
+from turnax.experiments.models.pretrained import open_pretrained
 from turnax.experiments.models.template import system_with_tools
 from turnax.experiments.models.tiny import MERGES, learn_tokenizer, tiny_files
 from turnax.experiments.models.weights import (
     by_layer,
     fingerprint,
-    merge_adapters,
+    has_weights,
     read_weights,
     trainable,
-    write_weights,
 )
+from turnax.experiments.runs.base import kept_adapters, kept_origin
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.tasks.environments import EnvSpec
@@ -42,7 +44,10 @@ _init_variables = jax.jit(init_variables, static_argnums=0)
 
 
 def load_policy(config: Config, env: EnvSpec | Harness | None) -> tuple[Model, Variables]:
-    """What `config.policy` names, with fresh adapters if it asks for them."""
+    """Loads what `config.policy` names for training, with fresh adapters if it asks for them.
+
+    Any adapters that the policy already has are frozen, and are not merged into its weights.
+    """
     policy = config.policy
     if policy.name == TINY:
         env = env if isinstance(env, EnvSpec) else None
@@ -53,6 +58,7 @@ def load_policy(config: Config, env: EnvSpec | Harness | None) -> tuple[Model, V
         variables = _new_weights(model.arch, config.seed)
     else:
         model, variables = load_pretrained(policy)
+        variables = freeze_adapters(model.arch, variables)
     model = model.with_adapters(policy.lora_rank, policy.lora_alpha)
     if not policy.lora_rank:
         return model, trainable(variables)
@@ -73,16 +79,14 @@ def _tiny_tokenizer(config: Config, env: EnvSpec) -> Tokenizer | None:
 
 
 def load_pretrained(policy: PolicyConfig) -> tuple[Model, Variables]:
-    """A Hub model, a model folder, or a run folder. The result has no adapters."""
+    """Loads a model, a PEFT adapter or a run's policy as it is, with its adapters unmerged."""
     run = RunFolder(Path(policy.name))
     if run.is_run:
         if "judge" in run.config().plan and policy.revision is None:
             _log.warning("warning: %s trained a judge, which is no longer a policy", policy.name)
         model, variables = trained_policy(run, policy.revision, policy.chat_template_kwargs)
-        return model.with_adapters(0, None), merge_adapters(model.arch, variables)
-    folder = model_folder(policy.name, policy.revision)
-    model = read_model(folder, policy.chat_template_kwargs)
-    return model, read_weights(folder, model.arch)
+        return model, by_layer(variables)
+    return open_pretrained(policy.name, policy.revision, policy.chat_template_kwargs)
 
 
 def trained_policy(
@@ -91,7 +95,11 @@ def trained_policy(
     """The policy at the named checkpoint, or at the latest."""
     checkpoints = run.checkpoints()
     at, model = checkpoints.find(checkpoint), run.model(template_kwargs)
-    return model, frozen_weights(run, model) | trained_weights(checkpoints, at, model.arch)
+    frozen = kept_adapters(run)
+    if model.arch.lora_rank:
+        frozen, origin = _base_under_lora(run, model.with_adapters(0, None).arch, frozen)
+        model = dataclasses.replace(model, origin=origin)
+    return model, frozen | trained_weights(checkpoints, at, model.arch)
 
 
 def split_weights(variables: Variables) -> tuple[Variables, Variables]:
@@ -105,38 +113,36 @@ def trained_weights(checkpoints: Checkpoints, at: Position, arch: Architecture) 
     return weights
 
 
-def keep_base(run: RunFolder, config: Config, frozen: Variables) -> None:
-    """Copies the weights under the adapters, if they are a checkpoint of another run."""
-    if frozen and RunFolder(Path(config.policy.name)).is_run:
-        remove(run.base)
-        with atomic(run.base) as partial:
-            partial.mkdir()
-            write_weights(partial, frozen)
-
-
-def frozen_weights(run: RunFolder, model: Model) -> Variables:
-    """Under LoRA the checkpoints hold the adapters only, and the base is loaded again."""
-    config, arch = run.config(), model.with_adapters(0, None).arch
-    policy = config.policy
-    if not policy.lora_rank:
-        return {}
+def _base_under_lora(
+    run: RunFolder, arch: Architecture, adapters: Variables
+) -> tuple[Variables, Origin | None]:
+    """Loads a LoRA run's frozen weights again, with its frozen `adapters`, and checks them."""
+    config, origin = run.config(), kept_origin(run)
+    name, revision = config.policy.name, config.policy.revision
     bases: Iterable[Variables]
-    if run.base.exists():
+    if has_weights(run.base):
         bases = [read_weights(run.base, arch)]
-    elif policy.name == TINY:
+    elif name == TINY:
         bases = [_new_weights(arch, config.seed)]
-    elif (other := RunFolder(Path(policy.name))).is_run:  # format 1 did not say which checkpoint
-        names = map(str, reversed(other.checkpoints().positions()))
-        bases = (load_pretrained(dataclasses.replace(policy, revision=name))[1] for name in names)
+    elif (other := RunFolder(Path(name))).is_run:
+        # Format 1 kept no copy, did not say which checkpoint, and merged that run's adapters.
+        policies = (trained_policy(other, str(at)) for at in other.checkpoints().positions()[::-1])
+        bases = (merge_adapters(model.arch, variables) for model, variables in policies)
+    elif adapters:  # the policy was a PEFT adapter, with its base elsewhere or in its own folder
+        if origin:
+            name, revision = origin.name, origin.revision
+        bases = [read_weights(model_folder(name, revision), arch)]
     else:
-        bases = [read_weights(model_folder(policy.name, policy.revision), arch)]
+        folder = model_folder(name, revision)
+        bases = [read_weights(folder, arch)]
+        origin = origin_of(name, revision, folder)
     for base in bases:
-        if fingerprint(base) == run.info().get("base_weights"):
-            return by_layer(base)
-    if run.base.exists():
+        if fingerprint(base | adapters) == run.info().get("base_weights"):
+            return by_layer(base) | adapters, origin
+    if has_weights(run.base):
         raise UserError(f"the weights in {run.base} are damaged. Restore them from a backup.")
     raise UserError(
-        f"{policy.name} has changed since {run.path} trained adapters for it. "
+        f"{name} has changed since {run.path} trained adapters for it. "
         "Restore it, or set policy.revision in that run's config.yaml."
     )
 
