@@ -32,6 +32,20 @@ def token_logprobs(
     return logp[:size], entropy[:size] if trains_entropy else jax.lax.stop_gradient(entropy[:size])
 
 
+def pool_stop_tokens(
+    logp: jax.Array,
+    hidden: jax.Array,
+    unembedding: jax.Array,
+    tokens: jax.Array,
+    stop_ids: jax.Array,
+    compute: ComputeConfig,
+) -> jax.Array:
+    """Replaces the log-prob of each stop token in `tokens` with that of stopping at any of them."""
+    logits = matmul("nd,vd->nv", hidden, unembedding[stop_ids], compute.dtype)
+    is_chosen = tokens[:, None] == stop_ids
+    return logp - jax.nn.log_softmax(logits).sum(-1, where=is_chosen)
+
+
 def _chunk_size(compute: ComputeConfig) -> int:
     return 2 * compute.tile
 

@@ -1,5 +1,6 @@
 """The log-probs of given tokens: spreads rows over devices, packs them, and runs the model."""
 
+from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -59,11 +60,18 @@ class Scorer:
         temperature: float = 1.0,
         rows_per_example: int = 1,
         field: Literal["logp", "value"] = "logp",
+        stop_ids: Collection[int] = (),
     ) -> np.ndarray:
-        """The log-probs of the trained tokens, or their values, in the shape of `rows.tokens`."""
+        """Returns the log-probs of the trained tokens, or their values, shaped as `rows.tokens`.
+
+        A token among `stop_ids` gets the log of the total probability of them all.
+        """
         batch = self.batch(
             rows._replace(targets=Targets(rows.targets.turn)), temperature, rows_per_example
         )
+        if stop_ids:
+            on_each_device: Any = np.array([sorted(stop_ids)] * len(batch.prefix), np.int32)
+            batch = batch._replace(stop_ids=on_each_device)
         scores = _pmapped(variables, self.arch, self.devices, field)(variables, batch)
         return np.concatenate(hosts.gather(np.asarray(scores))).reshape(rows.tokens.shape)
 
