@@ -66,8 +66,7 @@ def read_adapter_config(folder: Path, name: str) -> AdapterConfig:
     honoured = {}
     for key, value in read_json_object(folder / ADAPTER_CONFIG).items():
         if key in AdapterConfig.__dataclass_fields__:
-            if value is not None:
-                honoured[key] = value
+            honoured[key] = {} if value is None and key.endswith("_pattern") else value
         elif not _is_plain(key, value):
             raise UserError(
                 f"unsupported adapter in {name}: it sets {key} to {value!r}. "

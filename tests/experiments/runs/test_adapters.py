@@ -196,7 +196,7 @@ def test_an_adapter_and_its_base_come_from_the_hub(adapter, llama_folder, tmp_pa
         ({"use_a_later_variant": True}, "use_a_later_variant"),
         ({"r": 3}, "has shape"),
         ({"r": 0}, "rank below 1"),
-        ({"lora_alpha": "large"}, "lora_alpha"),
+        ({"lora_alpha": None}, "lora_alpha"),
         ({"rank_pattern": {"(": 2}}, "bad pattern"),
         ({"base_model_name_or_path": None}, "no base_model_name_or_path"),
         ({"base_model_name_or_path": "/no/such/model"}, "base_model_name_or_path.*no model"),
