@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from turnax.algos.packing import Packed, Tree
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import KV, Ancestry, View
-from turnax.algos.policy.head import token_logprobs
+from turnax.algos.policy.head import pool_stop_tokens, token_logprobs
 from turnax.algos.policy.sharding import gather
 from turnax.algos.policy.transformer import Inputs, Variables, forward, unembedding
 from turnax.algos.policy.value_head import VALUE_HEAD, predict_values
@@ -30,13 +30,18 @@ def tree_scores(
     index: jax.Array,
     temperature: jax.Array,
     trains_entropy: bool = False,
+    stop_ids: jax.Array | None = None,
 ) -> tuple[jax.Array, Scores]:
     """Runs micro-batch `index`. Returns which rows it holds, and their scores."""
     tree = jax.tree.map(lambda x: x[index], packed.trees)
     hidden, _ = forward(arch, variables, _inputs(tree), prefix)
     hidden, targets = hidden.reshape(-1, arch.width)[tree.source], (tree.target, tree.num_targets)
     table = gather(unembedding(arch, variables), arch.compute.dtype)
-    scores = [*token_logprobs(hidden / temperature, table, *targets, arch.compute, trains_entropy)]
+    scaled = hidden / temperature
+    logp, entropy = token_logprobs(scaled, table, *targets, arch.compute, trains_entropy)
+    if stop_ids is not None:
+        logp = pool_stop_tokens(logp, scaled, table, tree.target, stop_ids, arch.compute)
+    scores = [logp, entropy]
     if VALUE_HEAD in variables:
         scores.append(predict_values(variables[VALUE_HEAD], hidden))
     where = jnp.take(packed.target_index, tree.rows, axis=0, fill_value=0)

@@ -28,7 +28,7 @@ Metrics = dict[str, jax.Array]
 
 class TrainState(NamedTuple):
     trained: Variables
-    frozen: Variables  # the base weights under LoRA; else empty
+    frozen: Variables  # the base weights under LoRA, and any adapters that were trained earlier
     opt_state: Any
 
     @property
@@ -65,6 +65,7 @@ class UpdateBatch(NamedTuple):
     packed: Packed  # may leave out rows whose gradient is zero
     targets: Targets  # of all episodes, each with its rows end to end
     temperature: jax.Array  # []
+    stop_ids: jax.Array | None = None  # if given, `score` counts these tokens as one
 
     def by_row(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: x.reshape(self.packed.target_index.shape), tree)
@@ -146,7 +147,8 @@ def score(arch: Architecture, variables: Variables, batch: UpdateBatch) -> Score
     batch, prefix = _in_step(batch, variables), encode_prefix(arch, variables, batch.prefix)
 
     def add(index: jax.Array, scores: Scores) -> Scores:
-        part = tree_scores(arch, variables, prefix, batch.packed, index, batch.temperature)
+        where = batch.packed, index, batch.temperature
+        part = tree_scores(arch, variables, prefix, *where, stop_ids=batch.stop_ids)
         return _put(scores, *part)
 
     scores = jax.lax.fori_loop(0, batch.packed.num_trees, add, _no_scores(batch, variables))

@@ -13,6 +13,7 @@ from turnax.experiments.core.errors import UserError, describe, suggestion
 from turnax.experiments.core.files import read_json_object
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.hf_config import read_architecture, text_config
+from turnax.experiments.models.origin import Origin
 from turnax.experiments.models.template import Message, Tools
 from turnax.experiments.models.tiny import is_tiny, tiny_chat
 from turnax.experiments.models.weights import has_own_head
@@ -43,6 +44,7 @@ class Model:
     chat: Chat
     context_length: int
     files: dict[str, bytes]  # its `DESCRIPTION`, as it came
+    origin: Origin | None = None  # of the weights under any adapters, unless a run made them
 
     @property
     def is_tiny(self) -> bool:

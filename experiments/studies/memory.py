@@ -36,6 +36,8 @@ from turnax.experiments.models.compute import choose_compute, preferred_compute
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.hub import model_folder
 from turnax.experiments.models.model import Model, read_model
+from turnax.experiments.models.peft_format import is_adapter
+from turnax.experiments.models.pretrained import find_base
 from turnax.experiments.models.weights import by_layer, has_weights, read_weights
 from turnax.experiments.runs import policies
 from turnax.experiments.runs.folder import RunFolder
@@ -181,6 +183,8 @@ def _policy_shapes(config: Config, notes: list[str]) -> _Shapes:
 def _pretrained_shapes(name: str, revision: str | None, notes: list[str]) -> _Shapes:
     run = RunFolder(Path(name))
     folder = run.path / "model" if run.is_run else model_folder(name, revision, with_weights=False)
+    if is_adapter(folder):
+        folder, _ = find_base(name, folder, with_weights=False)
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder} is not a model folder: it has no config.json")
     settings = read_json_object(folder / "config.json")

@@ -23,6 +23,7 @@ from turnax.experiments.evaluation.checklist.gate import gated_areas
 from turnax.experiments.models.memory import check_fits, naming_memory_errors
 from turnax.experiments.models.weights import fingerprint
 from turnax.experiments.runs import policies
+from turnax.experiments.runs.base import base_info, keep_base
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
 from turnax.experiments.runs.folder import RunFolder, kept_checkpoints, lock_run, new_info
 from turnax.experiments.runs.learning_curve import plot_learning_curve
@@ -86,6 +87,8 @@ def train(
         digest = fingerprint(variables) if not resumed or jax.process_count() > 1 else ""
         hosts.check_same({"the fingerprint of the weights": digest})
         info = folder.info() if resumed else new_info(devices, digest)
+        if not resumed:
+            info |= base_info(model, variables)
         trained, frozen = policies.split_weights(variables)
         state = place(TrainState(trained, frozen, None), devices, config.shard)
 
@@ -98,7 +101,7 @@ def train(
             info |= {"evaluated_on": evaluated_on(config, source)} if source else {}
             folder.describe(config, info | {"kept_checkpoints": kept}, None if resumed else model)
             if not resumed:
-                policies.keep_base(folder, config, frozen)
+                keep_base(folder, config, frozen)
             log = stack.enter_context(open_log(folder.path, config, earlier))
             logger = RunLogger(folder, config, model.chat, log)
         stack.enter_context(logging_redirect_tqdm())

@@ -51,10 +51,9 @@ class AdvantageEstimator:
         config, learner = self._context.config.rl, self._context.learner
 
         def score(name: str) -> np.ndarray:
-            rows = rows_of(episodes)
             if self.teacher and name == "teacher_logp":
-                return self.teacher.score(rows, config.temperature)
-            return learner.score(train.frozen | train.trained, rows, field="value")
+                return self.teacher.score(episodes, train.variables)
+            return learner.score(train.frozen | train.trained, rows_of(episodes), field="value")
 
         scored = _shuffle_rewards(episodes, seed) if config.shuffle_rewards else episodes
         batch, metrics = self._estimate(scored, score)

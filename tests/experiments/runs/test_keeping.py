@@ -89,20 +89,22 @@ def test_kept_checkpoints_outlive_a_resume_that_does_not_ask_again(run):
 
 def test_adapters_outlive_the_run_that_they_were_built_on(run, tmp_path):
     run_toy(lora := tmp_path / "lora", f"policy={run}", "policy.lora_rank=2", "steps=0")
-    export(lora, tmp_path / "before")
+    export(lora, out := tmp_path / "out")
+    out.rename(tmp_path / "before")
     shutil.rmtree(run)
-    export(lora, tmp_path / "after")
-    assert contents(tmp_path / "before") == contents(tmp_path / "after")
+    export(lora, out)
+    assert contents(tmp_path / "before") == contents(out)
 
 
 def test_adapters_with_no_copy_of_their_base_find_it_after_it_is_extended(tmp_path):
     run_toy(base := tmp_path / "base", "steps=1")
     run_toy(lora := tmp_path / "lora", f"policy={base}", "policy.lora_rank=2", "steps=0")
-    export(lora, tmp_path / "before")
+    export(lora, out := tmp_path / "out")
+    out.rename(tmp_path / "before")
     shutil.rmtree(lora / "base", ignore_errors=True)  # as in format 1
     run_toy(base, "steps=3")
-    export(lora, tmp_path / "after")
-    assert contents(tmp_path / "before") == contents(tmp_path / "after")
+    export(lora, out)
+    assert contents(tmp_path / "before") == contents(out)
 
 
 @pytest.mark.parametrize("item", ["weights", "optimizer"])
