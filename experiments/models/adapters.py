@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.transformer import FROZEN_LORA, Variables
 from turnax.experiments.core.lazy import LazyArray
-from turnax.experiments.models.weights import by_layer, read_tensors
+from turnax.experiments.models.weights import by_layer, fingerprint, read_tensors
 
 
 class Adapter(NamedTuple):
@@ -104,3 +104,8 @@ def write_frozen(path: Path, variables: Variables) -> None:
 def read_frozen(path: Path) -> Variables:
     lists = {name: list(np.asarray(stack)) for name, stack in read_tensors(path).items()}
     return {FROZEN_LORA: unflatten_dict(lists, sep=".")}
+
+
+def policy_fingerprint(arch: Architecture, variables: Variables) -> str:
+    """Tells one policy from another by its weights and all its adapters."""
+    return fingerprint(freeze_adapters(arch, variables))

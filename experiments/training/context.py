@@ -1,6 +1,7 @@
 """What every stage works with: the model, its devices, and where its episodes come from."""
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.rollout.sources import open_rollouts, over_hosts
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.history import History
+from turnax.experiments.tasks.history import History, history_of
 from turnax.experiments.tasks.identity import Key, row_marks
 from turnax.experiments.tasks.sources import TaskSource
 from turnax.experiments.tasks.tokenized import TokenizedEnv
@@ -47,6 +48,9 @@ class TrainContext(contextlib.ExitStack):
         self.folder, self.judge = folder, Judge(config, model, devices) if has_judge else None
         self.devices = devices
         self.has_had_verdicts = False
+        self.models: dict[str, str] = {}  # the fingerprints of judges and teachers, by config key
+        if self.judge:
+            self.models["rl.judge.name"] = self.judge.fingerprint
         self._trained_rows: set[Key] = set()
         self.learner = Learner(model.arch, devices, config.micro_batch_tokens)
         if source is None:
@@ -95,10 +99,14 @@ class TrainContext(contextlib.ExitStack):
         self._trained_rows |= marks
         return True
 
-    def history(self, earlier: History) -> History:
-        """What the policy will have been trained on, once the stages have read their files."""
-        own = self.task_source.split.history if self.task_source else History()
-        return own.joined(earlier).joined(History(rows=frozenset(self._trained_rows)))
+    def history(self, run: Path | None) -> History:
+        """What the policy will have been trained on, once the stages have read their files.
+
+        `run` is the folder of a run that resumes.
+        """
+        source = self.task_source
+        known = source.split.history if source else history_of(self.config, run)
+        return known.joined(History(rows=frozenset(self._trained_rows)))
 
     def place(self, tree: Any) -> Any:
         """Weights, or a state that holds them, on the devices."""

@@ -30,7 +30,6 @@ from turnax.experiments.runs.learning_curve import plot_learning_curve
 from turnax.experiments.runs.metrics_log import Row, open_log, read_metrics, rows_up_to
 from turnax.experiments.runs.scores import has_verdicts
 from turnax.experiments.tasks.environments import EnvSpec
-from turnax.experiments.tasks.history import history_of
 from turnax.experiments.tasks.sources import TaskSource, evaluated_on, open_source
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.judge.stage import JudgeStage
@@ -101,12 +100,13 @@ def train(
             context.has_had_verdicts = True
         stages = {name: STAGES[name](context) for name in _unfinished(config, resumed)}
         hosts.check_same({"their arithmetic": context.model.arch.compute})
+        info["models"] = _with_models(info.get("models", {}), context.models)
         logger = None
         if writes:  # only now that everything has been checked
             buckets.take_over(folder.path)
             info |= {"evaluated_on": evaluated_on(config, source)} if source else {}
             folder.describe(config, info | {"kept_checkpoints": kept}, None if resumed else model)
-            context.history(history_of(config, begun)).write(folder.path)
+            context.history(begun).write(folder.path)
             if not resumed:
                 keep_base(folder, config, frozen)
             log = stack.enter_context(open_log(folder.path, config, earlier))
@@ -143,6 +143,14 @@ def _trainable_source(config: Config, run: Path | None = None) -> TaskSource | N
     if isinstance(source, EnvSpec) and any(config.plan.values()):
         source.check_trainable()
     return source
+
+
+def _with_models(stored: dict[str, str], loaded: dict[str, str]) -> dict[str, str]:
+    """The fingerprints of a run's judges and teachers, which must not change while it uses them."""
+    for key, own in loaded.items():
+        if stored.get(key, own) != own:
+            raise UserError(f"{key} has changed since this run began with it")
+    return stored | loaded
 
 
 def _unfinished(config: Config, resumed: Position | None) -> list[str]:

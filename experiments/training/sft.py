@@ -19,6 +19,7 @@ from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.core.placement import within_host
 from turnax.experiments.data.examples import Dataset, Example, checksum, read_examples
 from turnax.experiments.inference.scoring import trained_rows
+from turnax.experiments.models.adapters import policy_fingerprint
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.rollout.external import demonstrator
 from turnax.experiments.rollout.hosted import HostedRollouts
@@ -93,6 +94,7 @@ def demonstrations(context: TrainContext) -> list[Segment]:
         env, rollout, devices = context.tokenized.env, context.config.rollout, context.devices
         teacher = PolicyConfig(name=config.teacher, revision=config.teacher_revision)
         model, variables = load_pretrained(teacher)
+        context.models["sft.teacher"] = policy_fingerprint(model.arch, variables)
         # Tokens, and limits on them, mean something only for the tokenizer that they came from.
         is_foreign = model.files != context.model.files
         in_turns = RolloutConfig(max_turns=rollout.max_turns, history=rollout.history)

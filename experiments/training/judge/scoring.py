@@ -11,6 +11,7 @@ from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.core.placement import place
 from turnax.experiments.inference.scoring import Scorer
+from turnax.experiments.models.adapters import policy_fingerprint
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.models.model import Model
 from turnax.experiments.models.weights import by_layer, fingerprint
@@ -36,32 +37,38 @@ class Judge:
                 f"the judge {own.name} has another tokenizer or template than the policy"
             )
         self.checksum = int(fingerprint(variables)[:15], 16)
+        self.fingerprint = policy_fingerprint(model.arch, variables)
         self._chat, self._variables = model.chat, place(by_layer(variables), devices, config.shard)
         arch = on_devices(model, config, devices).arch
         self._scorer = Scorer(arch, devices, config.micro_batch_tokens)
 
     def score(self, episodes: Trajectory) -> Trajectory:
-        """As training sees them. The verifier's verdicts stay in the original."""
+        """Returns the episodes with the judge's rewards and verdicts in place of their own."""
         config, count = self._config, len(episodes.task)
         examples = [prompt_of(self._chat, episodes, i) for i in range(count)]
         scorer = VerdictScorer(self._chat, self._scorer, episodes.prefix, episodes.row_width + _CUE)
         probabilities = scorer.probabilities(self._variables, examples)
-        passed = (probabilities >= config.threshold) & episodes.valid
+        passed = (probabilities >= config.threshold) & ~episodes.lost
         last = np.maximum(episodes.num_turns - 1, 0)[:, None]
         last_turn = np.arange(episodes.rewards.shape[1]) == last
         metrics = episodes.metrics | {PROBABILITY: probabilities.astype(np.float32)}
         if config.use == "reward":
-            rewards = (last_turn & passed[:, None]).astype(np.float32)
-            return episodes._replace(
-                rewards=rewards, success=passed, metrics=metrics, has_verdict=None
+            # An episode that the agent spoiled keeps its return, which is below 0.
+            rewards = np.where(
+                episodes.lost[:, None], episodes.rewards, last_turn & passed[:, None]
             )
-        # Failing the gate never pays more than the reward would have.
-        refused = last_turn * np.minimum(episodes.returns, config.floor)[:, None]
-        rewards = np.where(passed[:, None], episodes.rewards, np.float32(refused))
-        metrics["reward/failed_gate/judge"] = (~passed).astype(np.float32)
-        success = episodes.success & passed  # or replay would reward it
+            success = passed
+        else:
+            # Failing the gate never pays more than the reward would have.
+            refused = last_turn * np.minimum(episodes.returns, config.floor)[:, None]
+            rewards = np.where(passed[:, None], episodes.rewards, refused)
+            metrics["reward/failed_gate/judge"] = (~passed).astype(np.float32)
+            success = episodes.success & passed  # or replay would reward it
         return episodes._replace(
-            rewards=rewards, success=success, metrics=metrics, has_verdict=None
+            rewards=rewards.astype(np.float32),
+            success=success,
+            metrics=metrics,
+            has_verdict=episodes.valid,
         )
 
     def against_verifier(self, scored: Trajectory, original: Trajectory) -> Metrics:

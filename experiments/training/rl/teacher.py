@@ -9,7 +9,7 @@ from turnax.algos.trajectory import Trajectory
 from turnax.experiments.config.schema import PolicyConfig
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.inference.scoring import Scorer, rows_of
-from turnax.experiments.models.adapters import merge_adapters
+from turnax.experiments.models.adapters import merge_adapters, policy_fingerprint
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.models.weights import fingerprint
 from turnax.experiments.runs.policies import load_pretrained
@@ -37,6 +37,7 @@ class Teacher:
             )
         # Of the merged weights, so that it covers the adapters.
         self.checksum = int(fingerprint(merge_adapters(model.arch, variables))[:15], 16)
+        context.models["rl.teacher"] = policy_fingerprint(model.arch, variables)
         self._learner = context.learner
         self._temperature = config.rl.temperature
         self._variables = context.place(variables)
