@@ -3,18 +3,29 @@
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from turnax.experiments.config import references
 from turnax.experiments.config.algorithms import complete_algorithm
-from turnax.experiments.config.paths import located
-from turnax.experiments.config.schema import AlgoConfig, Config, EnvConfig
+from turnax.experiments.config.paths import located, split_command
+from turnax.experiments.config.references import REFERENCES, is_private, map_keys, map_texts
+from turnax.experiments.config.schema import AlgoConfig, Config, EnvConfig, HarnessConfig
 from turnax.experiments.config.stored import read_stored
 from turnax.experiments.config.validation import checked
 from turnax.experiments.config.yaml_files import parse_yaml, read_yaml
+from turnax.experiments.core import variables
 from turnax.experiments.core.errors import UserError, suggestion
-from turnax.experiments.core.redaction import HIDDEN, expanded, masked
+from turnax.experiments.core.redaction import (
+    HIDDEN,
+    SHORTEST_KEY,
+    Names,
+    is_secret,
+    masked,
+    secrets_in,
+)
 
 Layer = dict[str, Any]
 
@@ -34,6 +45,10 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Iterable[str]
     layer = merge(_read(source), parse_overrides(overrides))
     if found := [key for key in SWEEP_KEYS if key in layer]:
         raise UserError(f"{found[0]} goes at the top of a sweep file, which `turnax sweep` runs")
+    layer = references.resolved(layer)
+    for key, value in flatten(layer).items():
+        if is_private(key) and not key.startswith("endpoint."):  # which few commands use
+            _read_private(key, value)  # a variable that is not set fails now
     layer = _map_open(layer, lambda s, key: s if key == "env" else complete_algorithm(s, key))
     return from_dict(layer)
 
@@ -44,7 +59,8 @@ def load_env_config(source: str | Path, overrides: Iterable[str] = ()) -> EnvCon
     if other := [key for key in flatten(changes) if not key.startswith("env.")]:
         raise UserError(f"{other[0]} is not an environment's option. Write env.{other[0]}.")
     is_file = Path(source).suffix.lower() in (".yaml", ".yml")
-    section = merge(_read(source if is_file else {"env": source}), changes).get("env")
+    layer = merge(_read(source if is_file else {"env": source}), changes)
+    section = references.resolved({"env": layer.get("env")})["env"]
     if not isinstance(section, dict):
         raise UserError(f"{source} names no env")
     config: EnvConfig = checked(EnvConfig, _gathered(section, "env"), "env")
@@ -63,7 +79,7 @@ def parse_overrides(overrides: Iterable[str]) -> Layer:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise UserError(f"expected key=value, such as steps=10, and got {override!r}")
-        nested = parse_yaml(text, override)
+        nested = parse_yaml(text, key if masked(text, (key,)) != text else override)
         for part in reversed(key.split(".")):
             nested = {part: nested}
         layer = merge(layer, normalised(nested, Path.cwd()), renaming_resets=False)
@@ -76,7 +92,7 @@ def merge(base: Layer, top: Layer, *, renaming_resets: bool = True) -> Layer:
     for key, new in top.items():
         old = base.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            renamed = "name" in old and new.get("name", old["name"]) != old["name"]
+            renamed = "name" in old and _name_of(old | new) != _name_of(old)
             if not (renamed and renaming_resets):
                 new = merge(old, new, renaming_resets=renaming_resets)
         merged[key] = new
@@ -84,21 +100,37 @@ def merge(base: Layer, top: Layer, *, renaming_resets: bool = True) -> Layer:
 
 
 def from_dict(layer: Layer) -> Config:
-    config: Config = checked(Config, _map_open(layer, _gathered))
+    config: Config = checked(Config, _map_open(references.resolved(layer), _gathered))
     return config
 
 
 def to_dict(config: Config) -> Layer:
     """Every key with its value. `from_dict` reverses it."""
     layer = json.loads(json.dumps(dataclasses.asdict(config)))  # tuples become lists
+    if not config.references:
+        del layer[REFERENCES]
     return _map_open(layer, lambda section, _: _spread(section))
 
 
-def storable(config: Config, *, by_variable: bool = True) -> Layer:
-    """`to_dict` without its secrets."""
-    layer = to_dict(config)
-    named_by_users = {key: layer[key] for key in layer if key not in ("monitor", "gate")}
-    return layer | dict(masked(named_by_users, by_variable=by_variable))
+def storable(config: Config) -> Layer:
+    """Returns `to_dict` without its secrets, and with references in place of their values."""
+    written = from_variables(config)
+
+    def stored(key: str, value: Any) -> Any:
+        if is_private(key):
+            value = map_texts(_by_variable, key, value)
+        value = written.get(key, value)
+        return value if key.startswith("monitor.") else masked(value, (key,))
+
+    layer = _escaped(to_dict(config))
+    layer.pop(REFERENCES, None)
+    return map_keys(stored, layer)
+
+
+def from_variables(config: Config) -> Layer:
+    """Returns what was written for each setting that still has the value that it was read as."""
+    flat = flatten(to_dict(config))
+    return {key: text for key, text, value in flat.get(REFERENCES, ()) if flat.get(key) == value}
 
 
 def shareable(config: Config) -> Layer:
@@ -107,14 +139,29 @@ def shareable(config: Config) -> Layer:
 
 
 def with_secrets(section: Layer, where: str) -> Layer:
-    """A section as its user must get it: with variables read, and with no secret missing."""
-    for key, value in flatten(section, f"{where}.").items():
+    """Returns a section as its user must get it: with variables read, and no secret missing."""
+
+    def read(key: str, value: Any) -> Any:
         if HIDDEN in str(value):
             raise UserError(f"{key} holds a secret, which a run does not store. Give it again.")
-    try:
-        return dict(expanded(section))
-    except KeyError as error:
-        raise UserError(f"{where} needs the variable ${error.args[0]}, which is not set") from None
+        return _read_private(key, value) if is_private(key) else value
+
+    return map_keys(read, section, f"{where}.")
+
+
+def secrets_of(config: Config) -> list[str]:
+    """Returns the secrets among a config's private values, with those of its variables."""
+    private = {key: value for key, value in flatten(to_dict(config)).items() if is_private(key)}
+    return secrets_in(map_texts(lambda text, _: variables.expanded_if_set(text), "", private))
+
+
+def with_addresses(harness: HarnessConfig) -> HarnessConfig:
+    """Returns the `harness` section with the variables in its command and its URLs read."""
+    written = {key: getattr(harness, key) for key in ("command", "url", "public_url")}
+    read = with_secrets(written, "harness")
+    if harness.command and len(harness.command) == 1 and variables.names_in(harness.command[0]):
+        read["command"] = split_command(read["command"][0])
+    return dataclasses.replace(harness, **read)
 
 
 def flatten(layer: Layer, start: str = "") -> Layer:
@@ -137,9 +184,11 @@ def _read(source: str | Path | Mapping[str, Any]) -> Layer:
                 f"{str(source)!r} is neither a preset nor a file. {suggestion(source, PRESETS)}"
             )
         is_stored = path.name == "config.yaml" and path.with_name("run.json").is_file()
-        layer = normalised(read_stored(path.parent) if is_stored else read_yaml(path), path.parent)
+        given = _escaped(read_stored(path.parent)) if is_stored else read_yaml(path)
+        layer = normalised(given, path.parent)
     if (base := layer.pop("extends", None)) is None:
         return layer
+    base = variables.expanded(base, "extends") if isinstance(base, str) else base
     if not isinstance(base, str) or base not in PRESETS:
         raise UserError(f"extends: unknown preset {base!r}. {suggestion(base, PRESETS)}")
     return merge(_read(base), layer)
@@ -157,10 +206,38 @@ def normalised(layer: Mapping[str, Any], folder: Path, start: str = "") -> Layer
             value = {_SHORTHANDS[dotted]: value}
         if isinstance(value, Mapping):
             value = normalised(value, folder, f"{dotted}.")
-        else:
-            value = located(dotted, value, folder)
+        elif dotted != REFERENCES:
+            value = references.marked(dotted, located(dotted, value, folder), folder)
         result = merge(result, {key: value}, renaming_resets=False)
     return result
+
+
+def _name_of(section: Layer) -> Any:
+    name = section["name"]
+    return variables.expanded_if_set(name) if isinstance(name, references.Written) else name
+
+
+def _escaped(layer: Layer) -> Layer:
+    """Returns a config's values as they must be written. Private ones are still as written."""
+
+    def escape(key: str, value: Any) -> Any:
+        if is_private(key) or key == REFERENCES:
+            return value
+        return map_texts(lambda text, _: variables.escaped(text), key, value)
+
+    return map_keys(escape, layer)
+
+
+def _by_variable(text: str, names: Names) -> str:
+    """Returns a reference in place of a secret that a variable holds, as after `key=$KEY`."""
+    if len(text) < SHORTEST_KEY or not is_secret(text, names):
+        return text
+    holders = [name for name, value in os.environ.items() if value == text and name.isidentifier()]
+    return f"${{{min(holders)}}}" if holders else text
+
+
+def _read_private(key: str, value: Any) -> Any:
+    return map_texts(functools.partial(references.read_private, key), key, value)
 
 
 def _map_open(layer: Layer, change: Callable[[Layer, str], Layer], start: str = "") -> Layer:

@@ -11,6 +11,7 @@ from turnax.envs.registry import BUILT_IN
 from turnax.experiments.config.schema import TINY
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.plugins import is_plugin
+from turnax.experiments.core.variables import expanded_if_set
 
 COMMAND_KEY = "harness.command"
 # Keys that may name a user's code, and keys that may name a file or a folder.
@@ -51,9 +52,13 @@ def map_paths(key: str, value: Any, change: Callable[[str], str]) -> Any:
         file, extension, name = value.rpartition(".py")
         return change(file + extension) + name
     if key == COMMAND_KEY and isinstance(value, str | list):
-        return [change(word) for word in _words(value)]
+        return [change(word) for word in split_command(value)]
     is_path = key in PATH_KEYS and isinstance(value, str | Path)
-    return change(str(value)) if is_path and value not in ("", *_NOT_PATHS.get(key, ())) else value
+    return (
+        change(os.fspath(value))
+        if is_path and value not in ("", *_NOT_PATHS.get(key, ()))
+        else value
+    )
 
 
 def paths_in(key: str, value: Any) -> list[Path]:
@@ -61,7 +66,7 @@ def paths_in(key: str, value: Any) -> list[Path]:
     found: list[Path] = []
 
     def note(name: str) -> str:
-        found.append(Path(name))
+        found.append(Path(expanded_if_set(name) if key == COMMAND_KEY else name))
         return name
 
     map_paths(key, value, note)
@@ -99,7 +104,7 @@ def relocated(name: str, run: Path) -> str:
     return str(next(filter(os.path.exists, places), name))
 
 
-def _words(command: str | list[Any]) -> list[str]:
+def split_command(command: str | list[Any]) -> list[str]:
     """No shell reads it."""
     try:
         return shlex.split(command) if isinstance(command, str) else list(map(str, command))

@@ -1,6 +1,5 @@
 """YAML 1.2, in which `1e-5` is a number and `off` is a word."""
 
-import copy
 import functools
 import io
 from pathlib import Path
@@ -11,10 +10,14 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import open_text
+from turnax.experiments.core.variables import REFERENCE
 
 MAX_CHARACTERS = 100_000
 MAX_VALUES = 20_000  # once aliases are expanded
 MAX_DEPTH = 16
+_STAND_INS = "\ufdd0\ufdd1"  # noncharacters, which Unicode keeps for a program's own use
+_TO_STAND_INS = str.maketrans("{}", _STAND_INS)
+_FROM_STAND_INS = str.maketrans(_STAND_INS, "{}")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -30,7 +33,7 @@ def parse_yaml(text: str, where: str) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{where} is longer than {MAX_CHARACTERS:,} characters")
     try:
-        value = copy.deepcopy(_load(text))
+        value = _load(text)
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem).partition(" with value ")[0]  # which is not yet read in full
@@ -41,7 +44,7 @@ def parse_yaml(text: str, where: str) -> Any:
     except (YAMLError, ValueError, TypeError, KeyError) as error:
         raise UserError(f"{where} is not valid YAML: {str(error).splitlines()[0]}") from None
     _check_plain(value, where)
-    return value
+    return _with_braces(value)  # a copy, too
 
 
 def dump_yaml(value: dict[str, Any]) -> str:
@@ -52,7 +55,17 @@ def dump_yaml(value: dict[str, Any]) -> str:
 
 @functools.lru_cache(256)  # a sweep reads the same presets for each point, and the parser is slow
 def _load(text: str) -> Any:
-    return YAML(typ="safe", pure=True).load(text)
+    # YAML would take the braces in `[${A}, ${B}]` for a mapping's, so it gets stand-ins.
+    hidden = REFERENCE.sub(lambda match: match[0].translate(_TO_STAND_INS), text)
+    return YAML(typ="safe", pure=True).load(hidden)
+
+
+def _with_braces(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_with_braces(key): _with_braces(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_braces, value))
+    return value.translate(_FROM_STAND_INS) if isinstance(value, str) else value
 
 
 def _check_plain(root: Any, where: str) -> None:

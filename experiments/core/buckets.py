@@ -8,15 +8,15 @@ import contextlib
 import functools
 import inspect
 import re
-import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, ParamSpec, TypeVar
 
 import filelock
 
+from turnax.experiments.core.claims import LOCK, Claim
 from turnax.experiments.core.errors import UserError, describe, needing_extra
 from turnax.experiments.core.files import PARTIAL, local_path
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 _URL = re.compile(r"(gs|s3)://+(.*?)/*")
 _CHECKPOINT = re.compile(r".*/checkpoints/\w+-\d+(?=/)")
-_OWNER = ".turnax.lock"  # locally a lock, which is never copied. In a bucket, the writer's token
+_INDEXES = "config.yaml", "sweep.json"  # which say what run or sweep a folder holds
 _SCRATCH = "turnax-bucket-"
 _copies: list["_LocalCopy"] = []
 
@@ -92,21 +92,32 @@ def upload(path: Path) -> None:
         copy.upload(path)
 
 
-def take_over(path: Path) -> None:
-    """Makes this process the only writer of a URL. An earlier one stops at its next upload."""
-    if (copy := _copy_of(path)) and copy.path == path:
-        copy.take_over()
+def claim(path: Path, identity: str, *, is_shared: bool = False) -> None:
+    """Makes this process the writer of `path`, if that is in a local copy.
+
+    It raises if another has claimed the folder, or written to it, since the copy was made. An
+    earlier writer stops at its next upload. `identity` says what will be written. With `is_shared`,
+    processes that give the same one write together, and each must `claim_part` of the folder.
+    """
+    if (copy := _copy_of(path)) and not copy.has_claimed(path):
+        copy.claim(path, LOCK, identity, [path], is_shared)
+
+
+def claim_part(path: Path, name: str, folders: Sequence[Path]) -> None:
+    """Like `claim`, for the folders in a shared one that only the writer of this name changes."""
+    if copy := _copy_of(path):
+        copy.claim(path, f"{LOCK}.{name}", name, folders, is_shared=False)
 
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[Path]:
     """First deletes those that killed processes left, each of which may hold checkpoints."""
-    for lock in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*/{_OWNER}"):
+    for lock in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*/{LOCK}"):
         with contextlib.suppress(OSError), filelock.FileLock(lock, blocking=False):
             shutil.rmtree(lock.parent)
     with (
         tempfile.TemporaryDirectory(prefix=_SCRATCH) as name,
-        filelock.FileLock(Path(name, _OWNER)),
+        filelock.FileLock(Path(name, LOCK)),
     ):
         yield Path(name).resolve()
 
@@ -142,13 +153,16 @@ class _LocalCopy:
             self._fs = kind(use_listings_cache=False)
         self._uploaded: dict[str, tuple[int, int]] = {}
         self._abandoned: set[str] = set()
-        self._token: bytes | None = None
+        self._downloaded: dict[str, Any] = {}  # the version that each object had
+        self._claims: dict[str, Claim] = {}  # by series
+        self._is_refused = False
 
     def download(self, with_weights: bool) -> None:
         with self._reaching():
             if not self._fs.exists(bucket := self._key.partition("/")[0]):
                 raise FileNotFoundError(f"there is no bucket {bucket!r}, or no access to it")
-            found = {key for key in self._fs.find(self._key) if not key.endswith(("/", _OWNER))}
+            self._downloaded = self._versions(self._key)
+            found = set(filter(_is_content, self._downloaded))
             markers = {key for key in found if key.endswith(PARTIAL)}
             self._abandoned = markers | {k for k in found if _checkpoint(k) + PARTIAL in markers}
             keys = [
@@ -162,10 +176,67 @@ class _LocalCopy:
                 self._fs.get(keys, [str(self._root / key) for key in keys])
         self._uploaded = self._scan(self.path)
 
-    def take_over(self) -> None:
+    def has_claimed(self, path: Path) -> bool:
+        """Says whether it holds a claim on this folder, or on one above it."""
+        return any(path.is_relative_to((self._root / key).parent) for key in self._claims)
+
+    def claim(
+        self, path: Path, name: str, identity: str, folders: Sequence[Path], is_shared: bool
+    ) -> None:
+        series = self._key_of(path / name)
         with self._reaching():
-            self._token = secrets.token_hex().encode()
-            self._fs.pipe_file(f"{self._key}/{_OWNER}", self._token)
+            latest = Claim.latest(self._fs, series, self._downloaded)
+            if is_shared and latest.identity == identity:
+                claim: Claim | None = latest
+            else:
+                claim = self._succeed(latest, identity, path, folders, is_shared)
+        if claim is None:
+            self._is_refused = True
+            raise UserError(
+                f"{path} is in use: another run began or wrote there while this one was starting. "
+                "Choose another --out, or wait for that run to end."
+            )
+        self._claims[series] = claim
+
+    def _succeed(
+        self, latest: Claim, identity: str, path: Path, folders: Sequence[Path], is_shared: bool
+    ) -> Claim | None:
+        """Returns the claim that follows the latest, unless this process must not have it."""
+        # Until its owner's first upload is whole, only the claim says what the folder holds.
+        has_index = any(self._key_of(path / name) in self._downloaded for name in _INDEXES)
+        if latest.identity not in ("", identity) and not has_index:
+            return None
+        # A copy that is out of date must not stop the live writer, so it is checked beforehand too.
+        if not self._is_unchanged(path, folders):
+            claim = latest.successor()
+            return claim if is_shared and claim.identity == identity else None
+        claim, is_own = latest.succeed(identity)
+        if is_shared:
+            return claim if claim.identity == identity else None
+        if is_own and not self._is_unchanged(path, folders):
+            self._delete(claim.key)
+            return None
+        return claim if is_own else None
+
+    def _is_unchanged(self, path: Path, folders: Sequence[Path]) -> bool:
+        starts = tuple(f"{self._key_of(folder)}/" for folder in folders)
+
+        def within(versions: dict[str, Any]) -> dict[str, Any]:
+            return {k: x for k, x in versions.items() if k.startswith(starts) and _is_content(k)}
+
+        return within(self._versions(self._key_of(path))) == within(self._downloaded)
+
+    def _check_claims(self) -> None:
+        if self._is_refused or not all(claim.is_current() for claim in self._claims.values()):
+            raise UserError(f"another run has taken over {self.url}, so this one stops")
+
+    def _versions(self, folder: str) -> dict[str, Any]:
+        """S3 tells an object's versions apart by their ETag, and GCS by their generation."""
+        found = self._fs.find(folder, detail=True)
+        return {key: info.get("ETag") or info.get("generation") for key, info in found.items()}
+
+    def _key_of(self, path: Path) -> str:
+        return path.relative_to(self._root).as_posix()
 
     def upload(self, path: Path) -> None:
         now, start = self._scan(path), PurePosixPath(path.relative_to(self._root))
@@ -174,10 +245,9 @@ class _LocalCopy:
         if not (changed or gone):
             return
         with self._reaching():
-            if self._token and self._fs.cat_file(f"{self._key}/{_OWNER}") != self._token:
-                raise UserError(f"another run has taken over {self.url}, so this one stops")
+            self._check_claims()
             stale = {k for k in self._abandoned if PurePosixPath(k).is_relative_to(start)}
-            if self._token or path != self.path:
+            if self._claims or path != self.path:
                 for key in sorted(stale, key=lambda key: key.endswith(PARTIAL)):
                     self._delete(key)
                 self._abandoned -= stale
@@ -199,17 +269,19 @@ class _LocalCopy:
 
     def _scan(self, path: Path) -> dict[str, tuple[int, int]]:
         files = (x for x in [path, *path.rglob("*")] if x.is_file() and not x.is_symlink())
-        keys = {x.relative_to(self._root).as_posix(): x for x in files if x.name != _OWNER}
+        keys = {x.relative_to(self._root).as_posix(): x for x in files if x.name != LOCK}
         whole = {key: x.stat() for key, x in keys.items() if f"{PARTIAL}/" not in f"{key}/"}
         return {key: (stat.st_size, stat.st_mtime_ns) for key, stat in whole.items()}
 
     @contextlib.contextmanager
     def _hidden(self, keys: list[str]) -> Iterator[None]:
         """After a failure, the marker stays."""
+        self._check_claims()  # again, since an upload can take minutes
         if checkpoint := _checkpoint(keys[0]):
             self._fs.pipe_file(checkpoint + PARTIAL, b"incomplete")
         yield
         if checkpoint:
+            self._check_claims()
             self._fs.rm_file(checkpoint + PARTIAL)
 
     @contextlib.contextmanager
@@ -220,6 +292,10 @@ class _LocalCopy:
             raise
         except Exception as error:  # the cloud libraries share no base class
             raise UserError(f"cannot use {self.url}: {describe(error)}") from error
+
+
+def _is_content(key: str) -> bool:
+    return not (key.endswith("/") or PurePosixPath(key).name.startswith(LOCK))
 
 
 def _checkpoint(key: str) -> str:

@@ -24,6 +24,16 @@ def needing_extra(extra: str, what: str) -> Iterator[None]:
         raise UserError(f"{what} needs {error.name}: pip install 'turnax[{extra}]'") from None
 
 
+@contextlib.contextmanager
+def hiding(keys: Iterable[str]) -> Iterator[None]:
+    """Takes these keys out of a `UserError`, which may quote a user's code."""
+    try:
+        yield
+    except UserError as error:
+        error.args = (redacted(str(error), keys),)
+        raise
+
+
 def suggestion(given: object, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest choice, or else all of them."""
     choices = sorted(choices)

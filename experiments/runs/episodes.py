@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from turnax.algos.trajectory import End, Trajectory
 from turnax.envs.turns import parse_turn, split_reasoning
 from turnax.experiments.core.files import read_versioned, write_text
+from turnax.experiments.core.redaction import redacted_data, redacted_pieces
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.runs.checkpoints import Position
 from turnax.experiments.runs.transcript import spans
@@ -33,7 +34,12 @@ def path_of(run: Path, at: Position) -> Path:
 
 
 def write(
-    run: Path, at: Position, chat: Chat, batches: dict[str, EpisodeGroups], most: int
+    run: Path,
+    at: Position,
+    chat: Chat,
+    batches: dict[str, EpisodeGroups],
+    most: int,
+    secrets: Sequence[str] = (),
 ) -> None:
     """`batches` names each batch for where it came from. `most` groups of each are kept."""
     prefix = next(iter(batches.values())).episodes.prefix
@@ -42,7 +48,7 @@ def write(
             "source": source,
             "task": int(batch.episodes.task[rows[0]]),
             "evolved": int(batch.episodes.task[rows[0]]) in batch.evolved,
-            "episodes": [_episode(chat, batch, row) for row in rows],
+            "episodes": [_episode(chat, batch, row, secrets) for row in rows],
         }
         for source, batch in batches.items()
         for rows in np.arange(len(batch.episodes.task)).reshape(-1, batch.size)[:most]
@@ -50,14 +56,14 @@ def write(
     content = {"format_version": FORMAT_VERSION, "stage": at.stage, "step": at.step}
     content |= {"prefix": _text(chat, prefix.tolist()), "groups": groups}
     path_of(run, at).parent.mkdir(exist_ok=True)
-    write_text(path_of(run, at), json.dumps(content, separators=(",", ":")))
+    write_text(path_of(run, at), json.dumps(redacted_data(content, secrets), separators=(",", ":")))
 
 
 def read(path: Path) -> dict[str, Any]:
     return read_versioned(path, FORMAT_VERSION)
 
 
-def _episode(chat: Chat, batch: EpisodeGroups, row: int) -> dict[str, Any]:
+def _episode(chat: Chat, batch: EpisodeGroups, row: int, secrets: Sequence[str]) -> dict[str, Any]:
     episodes = batch.episodes
     parts: list[dict[str, Any]] = []
     for turn, indices, restarts in spans(episodes, row):
@@ -67,7 +73,8 @@ def _episode(chat: Chat, batch: EpisodeGroups, row: int) -> dict[str, Any]:
             continue
         advantage = None if batch.advantages is None else batch.advantages[row, indices[0]]
         pieces = _pieces(chat, tokens)
-        sampled = {"turn": turn + 1, "tokens": pieces} | _parsed(chat, tokens, pieces)
+        sampled = {"turn": turn + 1, "tokens": redacted_pieces(pieces, secrets)}
+        sampled |= _parsed(chat, tokens, pieces)
         sampled |= {"reward": _number(episodes.rewards[row, turn]), "advantage": _number(advantage)}
         parts.append(sampled)
     metrics = {name: _number(values[row]) for name, values in episodes.metrics.items()}

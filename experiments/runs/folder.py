@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib.metadata
 import json
 import logging
@@ -9,21 +10,28 @@ import os
 import platform
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from turnax.experiments.config.loading import flatten, from_dict, storable
+from turnax.experiments.config.loading import flatten, from_dict, from_variables, storable
 from turnax.experiments.config.paths import map_paths, paths_in
+from turnax.experiments.config.references import is_private
 from turnax.experiments.config.schema import Config
-from turnax.experiments.config.stored import FORMAT_1_DEFAULTS, FORMAT_VERSION, read_stored
-from turnax.experiments.config.yaml_files import dump_yaml
-from turnax.experiments.core import files
+from turnax.experiments.config.settings import hidden_changes, is_hidden, settings, settings_like
+from turnax.experiments.config.stored import (
+    FORMAT_1_DEFAULTS,
+    FORMAT_VERSION,
+    SETTINGS,
+    read_stored,
+)
+from turnax.experiments.config.yaml_files import dump_yaml, read_yaml
+from turnax.experiments.core import buckets, files
 from turnax.experiments.core.devices import Devices, on_all_hosts
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.core.redaction import HIDDEN
+from turnax.experiments.core.redaction import HIDDEN, masked
 from turnax.experiments.models.model import Model, read_model
 from turnax.experiments.runs.checkpoints import Checkpoints
 from turnax.experiments.runs.sources import Sources, changed, check_unchanged, find_sources, hashes
@@ -93,6 +101,17 @@ class RunFolder:
         self.info()
         return from_dict(read_stored(self.path))
 
+    def settings(self) -> dict[str, Any]:
+        """Returns the flat settings that the run had, in which a digest stands for a hidden value.
+
+        Runs are the same, as far as their configs go, if these are equal.
+        """
+        own, info = settings(self.config()), self.info()
+        if SETTINGS in info:
+            return own | {key: x for key, x in info[SETTINGS].items() if is_hidden(x)}
+        written = flatten(read_yaml(self.path / "config.yaml")).items()
+        return own | {k: masked(x, (k,)) for k, x in written if is_private(k) and "${" in str(x)}
+
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path, list(self.config().plan))
 
@@ -112,6 +131,7 @@ class RunFolder:
         that its format never runs ahead of its config.
         """
         info = self._with_sources(info, find_sources(config)) | {"format_version": FORMAT_VERSION}
+        info = self._with_settings(info, config)
         if not self.is_run:
             files.write_json(self.path / "run.json", info)
             if keys := [k for k, x in flatten(storable(config)).items() if HIDDEN in str(x)]:
@@ -146,6 +166,23 @@ class RunFolder:
             "sources": stored | hashes(sources),
             "accepted_changes": [*info.get("accepted_changes", []), *accepted],
         }
+
+    def _with_settings(self, info: dict[str, Any], config: Config) -> dict[str, Any]:
+        stored = self.settings() if (self.path / "config.yaml").exists() else {}
+        changed_keys = _fixed(hidden_changes(stored, settings_like(config, stored)))
+        if changed_keys:
+            _log.warning("warning: the run goes on with another %s", ", ".join(changed_keys))
+        accepted = [{"file": key, "was": stored[key]} for key in changed_keys]
+        own = settings(config)
+        hidden = _fixed(key for key in own if is_hidden(own[key]))
+        return info | {
+            SETTINGS: {key: own[key] for key in [*from_variables(config), *hidden]},
+            "accepted_changes": [*info["accepted_changes"], *accepted],
+        }
+
+    def claim(self, config: Config) -> None:
+        """Becomes the only writer of the folder's original, if that is in a bucket."""
+        buckets.claim(self.path, identity([config]))
 
     def _copy_code(self, config: Config) -> None:
         """Every version that the run has met, each under the start of its hash."""
@@ -186,11 +223,21 @@ def check_resumable(folder: RunFolder, config: Config, accept_changes: bool) -> 
     """Raises unless the folder is empty, or holds this run."""
     _check_ours(folder)
     if (folder.path / "config.yaml").exists():
-        _check_same_run(folder, config)
+        _check_same_run(folder, config, accept_changes)
         if not accept_changes:
             folder.check_sources(config)
     elif (folder.path / "metrics.jsonl").exists():
         raise UserError(f"{folder.path} holds a run whose config.yaml is missing")
+
+
+def identity(configs: Iterable[Config]) -> str:
+    """Returns a digest that is equal for commands that start the same runs."""
+    fixed = [{key: own[key] for key in _fixed(own)} for own in map(settings, configs)]
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()
+
+
+def _fixed(keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if not key.startswith(_FREE_KEYS)]
 
 
 def library_versions() -> dict[str, str]:
@@ -234,14 +281,22 @@ def kept_checkpoints(folder: RunFolder, config: Config) -> list[str]:
     return sorted({*folder.info().get("kept_checkpoints", []), *map(str, kept)})
 
 
-def _check_same_run(folder: RunFolder, given: Config) -> None:
+def _check_same_run(folder: RunFolder, given: Config, accept_changes: bool) -> None:
     path, stored, hashed = folder.path, folder.config(), folder.info().get("sources", {})
-    old, new = (flatten(storable(config, by_variable=False)) for config in (stored, given))
+    old = folder.settings()
+    new = settings_like(given, old)
     for key in old.keys() & new.keys():
         # A file may have moved if it is gone from its old place, or if its hash will tell.
         is_hashed = any(name.startswith(f"{key}/") for name in hashed)
         if is_hashed or not all(map(os.path.exists, paths_in(key, old[key]))):
             old[key], new[key] = (map_paths(key, x[key], os.path.basename) for x in (old, new))
+    hidden = _fixed(hidden_changes(old, new))
+    if hidden and not accept_changes:
+        raise UserError(
+            f"{path} holds a different run: {', '.join(hidden)} had another value there. Choose "
+            "another --out, or give --accept-changes if only a key or a password has changed."
+        )
+    old |= {key: new[key] for key in hidden}
     if folder.info()["format_version"] == 1:
         new |= {key: x for key, x in FORMAT_1_DEFAULTS.items() if new[key] is None}
     last = list(given.plan)[-1]

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from turnax.experiments.config.loading import flatten, shareable
+from turnax.experiments.config.loading import flatten, shareable, with_secrets
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.errors import UserError, describe
 from turnax.experiments.core.files import write_text
@@ -168,7 +168,7 @@ class _MLflow:
         except ImportError:
             raise UserError("mlflow.uri needs MLflow: pip install 'turnax[mlflow]'") from None
         self._run, self._config = run, config
-        uri = os.path.expandvars(config.mlflow.uri or "")
+        uri = with_secrets({"uri": config.mlflow.uri}, "mlflow")["uri"]
         self.secrets, self._connect = secrets_in(uri), functools.cache(lambda: MlflowClient(uri))
         if not uri.startswith(("postgres", "mysql", "mssql")):  # those connect at once
             try:

@@ -2,9 +2,10 @@
 
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from turnax.algos.trajectory import End, Trajectory
+from turnax.experiments.core.redaction import redacted
 from turnax.experiments.models.chat import Chat
 
 
@@ -16,12 +17,12 @@ def spans(episodes: Trajectory, episode: int) -> Iterator[tuple[int, list[int], 
             yield turn, indices, indices[0] == row.start > 0
 
 
-def transcript(chat: Chat, episodes: Trajectory) -> str:
-    """The first episode that no environment error lost, as the policy saw it."""
+def transcript(chat: Chat, episodes: Trajectory, secrets: Sequence[str] = ()) -> str:
+    """The first episode that no environment error lost, as the policy saw it but for secrets."""
     row = int(episodes.valid.argmax())
 
     def block(title: str, tokens: list[int]) -> str:
-        text = chat.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        text = redacted(chat.tokenizer.decode(tokens, skip_special_tokens=True), secrets).strip()
         return f"{title}\n{textwrap.indent(text, '    ')}\n" if text or "agent" in title else ""
 
     blocks = [block("[shared prompt]", episodes.prefix.tolist())]

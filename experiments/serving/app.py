@@ -16,7 +16,7 @@ from starlette.routing import Route
 
 from turnax.experiments.core.addresses import is_loopback
 from turnax.experiments.core.errors import UserError, describe
-from turnax.experiments.core.redaction import redacted
+from turnax.experiments.core.redaction import SHORTEST_KEY, is_words, redacted
 from turnax.experiments.data.fields import BadField
 from turnax.experiments.serving import anthropic_api, openai_api
 from turnax.experiments.serving.episodes import NO_EPISODE, BadVerdict, OpenEpisodes, read_report
@@ -101,9 +101,13 @@ class Server:
     async def _answer(self, answer: Callable[[HttpRequest], Any], request: Request) -> Response:
         recorder = self._admit(request)
         route = request.url.path.rpartition("/v1")[2] + f"?{request.url.query}".rstrip("?")
-        keys = self.keys(*(recorder.secrets if recorder else ()), *_given_keys(request))
+        own, given = self.keys(*(recorder.secrets if recorder else ())), _given_keys(request)
+        # A client may send a placeholder for a key, and the same words may occur in its prompt.
+        withheld = own + [key for key in given if len(key) >= SHORTEST_KEY and not is_words(key)]
         body = await _body(request)
-        call = HttpRequest(_api(request), route, request.headers, body, keys, recorder)
+        call = HttpRequest(
+            _api(request), route, request.headers, body, own + given, withheld, recorder
+        )
         # A turn that nobody waits for is neither finished nor recorded.
         answering = asyncio.ensure_future(answer(call))
         leaving = asyncio.ensure_future(request.receive())

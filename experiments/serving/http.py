@@ -22,6 +22,7 @@ class HttpRequest:
     headers: Mapping[str, str] = dataclasses.field(repr=False)
     body: bytes = dataclasses.field(repr=False)
     keys: list[str] = dataclasses.field(repr=False)  # which nothing may keep
+    withheld: list[str] = dataclasses.field(repr=False)  # those that the policy may not read either
     recorder: Recorder | None
 
     @property
@@ -38,7 +39,7 @@ class HttpRequest:
         return None if count is None else count != "0"
 
     def json(self) -> Json:
-        return json_object(self.body, self.keys)
+        return json_object(self.body, self.withheld)
 
 
 class Backend(Protocol):

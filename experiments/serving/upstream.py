@@ -50,7 +50,7 @@ class Upstream:
         self._writing, self._has_withheld = asyncio.Lock(), False
 
     async def answer(self, call: HttpRequest) -> Response:
-        body = call.json()
+        body = json_object(call.body, call.keys)
         try:
             keep = self._keeper(call, call.api.read_request(body))
         except ValueError as error:  # the upstream may read what turnax cannot, such as an image

@@ -6,7 +6,8 @@ from turnax.experiments.config.schema import Config
 from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.data.conversations import check_new_file, write_records
+from turnax.experiments.core.redaction import redacted_data
+from turnax.experiments.data.conversations import as_row, check_new_file, write_rows
 from turnax.experiments.runs.policies import load_policy
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.sources import open_environment
@@ -29,5 +30,8 @@ def collect(config: Config, out: str | Path, *, pairs: bool = False) -> int:
     with TrainContext(config, model, env, devices) as context:
         if pairs:
             sampled, _ = sampled_pairs(context, context.place(variables))
-            return write_records((as_pair(*pair) for pair in sampled), Path(out))
-        return write_records((x.conversation() for x in demonstrations(context)), Path(out))
+            rows = (as_row(as_pair(*pair)) for pair in sampled)
+        else:
+            rows = (as_row(episode.conversation()) for episode in demonstrations(context))
+        secrets = env.secrets if env else ()
+        return write_rows((redacted_data(row, secrets) for row in rows), Path(out))

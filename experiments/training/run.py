@@ -11,12 +11,15 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from turnax.algos.update import TrainState
 from turnax.experiments.config.advice import pointless_choices
-from turnax.experiments.config.loading import flatten, storable
+from turnax.experiments.config.loading import secrets_of
 from turnax.experiments.config.schema import Config
+from turnax.experiments.config.settings import settings
 from turnax.experiments.core import buckets, hosts
 from turnax.experiments.core.compilation_cache import compile_alike_on_cpu_hosts
 from turnax.experiments.core.devices import choose_devices
+from turnax.experiments.core.errors import hiding
 from turnax.experiments.core.files import local_path, naming_disk_errors
+from turnax.experiments.core.memory_maps import forget_programs_if_crowded
 from turnax.experiments.core.placement import place
 from turnax.experiments.core.preemption import deferring_sigterm
 from turnax.experiments.evaluation.checklist.gate import gated_areas
@@ -59,11 +62,12 @@ def train(
     """
     advice = "Its checkpoints are intact. Free some space, and the same command resumes."
     with hosts.failing_together(), naming_disk_errors(out, advice), contextlib.ExitStack() as stack:
+        stack.enter_context(hiding(secrets_of(config)))
         stack.enter_context(naming_memory_errors(config))
+        forget_programs_if_crowded()
         devices, writes = choose_devices(config.devices), hosts.is_primary()
         compile_alike_on_cpu_hosts()
-        settings = flatten(storable(config, by_variable=False))
-        hosts.check_same(settings | {"the number of devices": len(devices)})
+        hosts.check_same(settings(config) | {"the number of devices": len(devices)})
         for warning in pointless_choices(config) if writes else ():
             _log.warning("warning: %s", warning)
         gated_areas(config)  # a misspelt measure fails now, and not after the training
@@ -94,13 +98,14 @@ def train(
         hosts.check_same({"their arithmetic": context.model.arch.compute})
         logger = None
         if writes:  # only now that everything has been checked
-            buckets.take_over(folder.path)
+            folder.claim(config)
             info |= {"evaluated_on": evaluated_on(config, source)} if source else {}
             folder.describe(config, info | {"kept_checkpoints": kept}, None if resumed else model)
             if not resumed:
                 policies.keep_base(folder, config, frozen)
+            buckets.upload(folder.path)  # so that any other command finds whose folder this is
             log = stack.enter_context(open_log(folder.path, config, earlier))
-            logger = RunLogger(folder, config, model.chat, log)
+            logger = RunLogger(folder, config, model.chat, log, source)
         stack.enter_context(logging_redirect_tqdm())
         quiet = not (progress and writes)
         signals = stack.enter_context(deferring_sigterm())
@@ -122,7 +127,7 @@ def check(config: Config) -> list[str]:
     devices, source = choose_devices(config.devices), _trainable_source(config)
     model = policies.load_policy(config, source)[0]
     check_fits(model.arch, config, devices)
-    with TrainContext(config, model, source, devices) as context:
+    with hiding(secrets_of(config)), TrainContext(config, model, source, devices) as context:
         for name in config.plan:
             (read_files if name == "sft" else STAGES[name])(context)  # SFT would run its episodes
     return list(pointless_choices(config))

@@ -7,6 +7,7 @@ from turnax.algos.trajectory import Trajectory
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.files import write_text
 from turnax.experiments.core.metrics import Metrics
+from turnax.experiments.core.redaction import redacted_data
 from turnax.experiments.evaluation.checklist.entries import checklist
 from turnax.experiments.evaluation.evaluator import Evaluator
 from turnax.experiments.evaluation.metrics import lost_counts
@@ -19,15 +20,22 @@ from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.formatting import truncation_note
 from turnax.experiments.runs.metrics_log import Row, read_metrics
 from turnax.experiments.runs.transcript import transcript
+from turnax.experiments.tasks.sources import TaskSource
 
 _log = logging.getLogger(__name__)
 
 
 class RunLogger:
     def __init__(
-        self, folder: RunFolder, config: Config, chat: Chat, log: Callable[[Row], None]
+        self,
+        folder: RunFolder,
+        config: Config,
+        chat: Chat,
+        log: Callable[[Row], None],
+        source: TaskSource | None,
     ) -> None:
         self._run, self._config, self._chat, self._log = folder.path, config, chat, log
+        self._secrets = source.secrets if source else ()
         self._alarms = AlarmMonitor(read_metrics(self._run))  # a resumed run goes on where it was
         self._evaluated_on, self._has_noted_truncation = folder.evaluated_on(), False
 
@@ -45,13 +53,16 @@ class RunLogger:
         self, at: Position, evaluator: Evaluator[Trajectory], trained: EpisodeGroups | None
     ) -> None:
         config = self._config
-        write_text(self._run / "episode.txt", transcript(self._chat, evaluator.episodes))
+        text = transcript(self._chat, evaluator.episodes, self._secrets)
+        write_text(self._run / "episode.txt", text)
         if config.monitor.groups:
             held_out = EpisodeGroups(evaluator.episodes, config.eval.samples)
             batches = ({"training": trained} if trained else {}) | {"evaluation": held_out}
-            episodes.write(self._run, at, self._chat, batches, config.monitor.groups)
+            episodes.write(self._run, at, self._chat, batches, config.monitor.groups, self._secrets)
         result = {"format_version": evaluations.FORMAT_VERSION, "policy": str(at)}
         result |= {"split": config.eval.split, "tasks": len(evaluator.request.tasks)}
         result |= {"evaluated_on": self._evaluated_on, **lost_counts(evaluator.held_out)}
         result |= {"checklist": checklist(evaluator, config.checklist, config.checklist.areas)}
-        evaluations.write(self._run, result, evaluations.DURING_TRAINING)
+        evaluations.write(
+            self._run, redacted_data(result, self._secrets), evaluations.DURING_TRAINING
+        )

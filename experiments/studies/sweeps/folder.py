@@ -11,10 +11,10 @@ from pydantic.dataclasses import dataclass
 
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import checked
-from turnax.experiments.core import files
+from turnax.experiments.core import buckets, files
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.runs.checkpoints import Checkpoints, Position
-from turnax.experiments.runs.folder import RunFolder, check_resumable
+from turnax.experiments.runs.folder import RunFolder, check_resumable, identity
 from turnax.experiments.runs.metrics_log import first_gap, read_metrics
 from turnax.experiments.studies.sweeps.points import Point
 from turnax.experiments.studies.sweeps.search import Setting
@@ -72,6 +72,11 @@ class SweepFolder:
         """Of every point that was ever asked for here, in order."""
         return self._read(_INDEX, "points", Entry)
 
+    def names(self) -> set[str]:
+        """Returns the names of its points, and of the methods that it has begun to tune."""
+        tuned = {entry.method for entry in self.trials.entries().values() if entry.method}
+        return {*self.entries(), *tuned}
+
     def tunings(self) -> dict[str, Tuning]:
         """By method, from its latest search."""
         return self._read(_TUNING, "methods", Tuning)
@@ -84,6 +89,16 @@ class SweepFolder:
                 f"{self.path} is not empty and is not a sweep (it holds {min(others)}). "
                 "Choose another --out."
             )
+
+    def claim(self, points: Sequence[Point], shards: int = 1) -> None:
+        """In a bucket, becomes the folder's writer, together with this sweep's other shards."""
+        if buckets.is_copy(self.path):
+            own = identity(point.config for point in points)
+            buckets.claim(self.path, f"{own}/{shards}", is_shared=shards > 1)
+
+    def claim_shard(self, index: int, points: Sequence[Point]) -> None:
+        """In a bucket, becomes the only writer of one shard's points."""
+        buckets.claim_part(self.path, f"shard-{index}", [self.run(point) for point in points])
 
     def is_finished(self, point: Point) -> bool:
         return is_finished(self.run(point), point.config, self.accept_changes)

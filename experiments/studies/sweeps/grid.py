@@ -6,16 +6,18 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from turnax.experiments.config import loading
+from turnax.experiments.config.references import is_private, map_texts
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import all_keys
 from turnax.experiments.config.yaml_files import read_yaml
+from turnax.experiments.core import variables
 from turnax.experiments.core.errors import UserError, suggestion
-from turnax.experiments.core.redaction import secrets_in
+from turnax.experiments.core.redaction import has_secret_name, masked
 from turnax.experiments.studies.sweeps.points import MethodSpec, Point, joined, refuse
 from turnax.experiments.studies.sweeps.search import Setting, first_settings
 from turnax.experiments.studies.sweeps.tuning import (
@@ -26,6 +28,7 @@ from turnax.experiments.studies.sweeps.tuning import (
 )
 
 MOST_POINTS = 10_000
+_COUNTS = "seeds", "tune_budget", "tune_seeds"
 _OWN_KEYS = re.compile(f"({'|'.join(loading.SWEEP_KEYS)})[.=]")
 
 
@@ -53,14 +56,21 @@ class Sweep(NamedTuple):
         )
 
 
-def read_sweep(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> Sweep:
+def read_sweep(
+    source: str | Path | Mapping[str, Any],
+    overrides: Iterable[str] = (),
+    known: Collection[str] = (),
+) -> Sweep:
+    """`known` has the names of the points and the methods that the sweep's folder already holds."""
     is_file = not isinstance(source, Mapping)
     given = dict(source) if isinstance(source, Mapping) else read_yaml(Path(source))
     folder = Path(str(source)).parent if is_file else Path.cwd()
+    given |= {key: _read_now(key, given[key]) for key in _COUNTS if key in given}
     _check_keys(given)
     arms, axes = _arms(given.pop("arms", None)), _lists(given.pop("grid", None), "grid")
     for_all = given.pop("tune", None)
     tunes = {name: _lists(own.pop("tune", for_all), "tune") for name, own in arms.items()}
+    tunes = {name: {k: _read_now(k, x) for k, x in own.items()} for name, own in tunes.items()}
     overrides = list(overrides)
     if own := list(filter(_OWN_KEYS.match, overrides)):
         raise UserError(f"{own[0].partition('=')[0]} goes in the sweep file, and is no override")
@@ -84,20 +94,52 @@ def read_sweep(source: str | Path | Mapping[str, Any], overrides: Iterable[str] 
     seeds, specs = axes.pop("seed", [None]), []
     for arm, *values in itertools.product(arms, *axes.values()):
         chosen = dict(zip(axes, values, strict=True))
-        # A secret is in no name and no stored config, so the label tells its values apart.
-        hidden = {key: x for key, x in chosen.items() if secrets_in({key: x})}
-        numbers = [f"{key} {axes[key].index(x) + 1}" for key, x in hidden.items()]
-        label = ", ".join(filter(None, [arm, *numbers])) if hidden else arm
-        name = joined(label, {key: x for key, x in chosen.items() if key not in hidden})
         layers = base, arm_layers[arm], loading.normalised(chosen, folder), changes
-        specs.append(
-            MethodSpec(name, label, tunes[arm], functools.partial(_config, layers, folder))
-        )
+        config = functools.partial(_config, layers, folder)
+        named = [MethodSpec(*names, tunes[arm], config) for names in _names(arm, chosen, axes)]
+        specs.append(next((x for x in named if _is_known(x, seeds, known)), named[0]))
     sweep = Sweep(specs, seeds, tuning_seeds(tune_seeds), budget)
     points = sweep.points_to_check()
     if shared := sorted({point.config.seed for point in points} & {*sweep.tune_seeds}):
         raise UserError(f"the seed {shared[0]} is kept for tuning")
     return sweep._replace(methods=[check_tunable(method, budget) for method in specs])
+
+
+def _read_now(key: str, value: Any) -> Any:
+    """Reads the variables that hold numbers which the sweep itself must know."""
+    if is_private(key) and has_secret_name((key,)):
+        return value
+
+    def read(text: str, _: object) -> Any:
+        number = variables.value_of(text, key)
+        return text if isinstance(number, str) else number
+
+    return map_texts(read, key, value)
+
+
+def _names(
+    arm: str | None, chosen: Mapping[str, Any], axes: Mapping[str, list[Any]]
+) -> Iterator[tuple[str, str | None]]:
+    """Yields a method's name and label, and then the others that a stored sweep may have given it.
+
+    A secret is in no name, so its place in the grid stands for it. A point must keep its folder
+    even if another release took other values for secrets.
+    """
+
+    def hiding(hidden: Collection[str]) -> tuple[str, str | None]:
+        numbers = [f"{key} {axes[key].index(chosen[key]) + 1}" for key in hidden]
+        label = ", ".join(filter(None, [arm, *numbers])) if hidden else arm
+        return joined(label, {key: x for key, x in chosen.items() if key not in hidden}), label
+
+    secret = [key for key, value in chosen.items() if masked(value, (key,)) != value]
+    yield hiding(secret)
+    doubtful = [key for key in chosen if key in secret or has_secret_name((key,))]
+    for count in range(len(doubtful) + 1):
+        yield from map(hiding, itertools.combinations(doubtful, count))
+
+
+def _is_known(method: MethodSpec, seeds: Sequence[int | None], known: Collection[str]) -> bool:
+    return method.name in known or any(method.folder_name(seed, {}) in known for seed in seeds)
 
 
 def _config(
@@ -165,7 +207,8 @@ def _lists(given: Any, where: str) -> dict[str, list[Any]]:
         if key in loading.SWEEP_KEYS:
             raise UserError(f"{key} goes at the top of the sweep file, and not under {where}")
         if not (values and isinstance(values, list)):
-            raise UserError(f"{where}.{key} must be a list with at least one value, not {values!r}")
+            shown = masked(values, (key,))
+            raise UserError(f"{where}.{key} must be a list with at least one value, not {shown!r}")
         _check_distinct(values, f"{where}.{key}")
     return axes
 

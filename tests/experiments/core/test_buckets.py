@@ -1,6 +1,8 @@
 """Runs at gs:// and s3:// URLs, against emulators on loopback."""
 
+import contextlib
 import functools
+import itertools
 import shutil
 import socket
 import socketserver
@@ -15,6 +17,7 @@ from gcp_storage_emulator import server as google
 from support.runs import TOY, TOYS, reproducible, toy_config
 from turnax.experiments import UserError, compare, export, sweep, train, write_report
 from turnax.experiments.core import buckets
+from turnax.experiments.core.claims import Claim
 from turnax.scripts.cli import main
 
 
@@ -81,7 +84,7 @@ def test_a_run_resumes_from_a_bucket_and_other_commands_read_it(
     )
     with pytest.raises(UserError, match=f"^{url}/model is not empty and is not a run folder"):
         train(toy_config("Ascii"), f"{url}/model")
-    assert not fs.exists(f"{url}/model/.turnax.lock")
+    assert not fs.glob(f"{url}/model/.turnax.lock*")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["local", "model"]
 
 
@@ -111,7 +114,7 @@ def test_an_upload_that_is_cut_off_leaves_the_checkpoint_before(bucket, monkeypa
     assert fs.exists(f"{url}/run/checkpoints/rl-2/a")
     with buckets.local(f"{url}/run") as folder:
         assert [path.name for path in sorted(folder.glob("checkpoints/**/*"))] == ["rl-1", "a", "b"]
-        buckets.take_over(folder)
+        buckets.claim(folder, "run")
         write(folder, "rl-3")
     assert [Path(x).name for x in fs.ls(f"{url}/run/checkpoints")] == ["rl-1", "rl-3"]
 
@@ -135,16 +138,86 @@ def test_an_upload_that_loses_a_byte_leaves_the_checkpoint_before(bucket, monkey
     assert kept == {"rl-1": b"a\r"}
 
 
-def test_a_run_stops_writing_once_another_has_taken_over(bucket):
+def writer(url, name, checkpoint):
+    """A run's dealings with a bucket, which pauses after each of them."""
+    with buckets.local(url) as folder:
+        yield
+        config = folder / "config.yaml"
+        if config.exists() and config.read_text() != name:
+            raise UserError("it holds a different run")
+        buckets.claim(folder, name)
+        yield
+        write(folder, checkpoint)
+        config.write_text(name)
+
+
+def winners(writers, order):
+    refused = set()
+    for index in order:
+        try:
+            next(writers[index], None)
+        except UserError:
+            refused.add(index)
+    return [index for index in range(len(writers)) if index not in refused]
+
+
+ORDERS = sorted({order for order in itertools.permutations([0, 0, 0, 1, 1, 1]) if order[0] == 0})
+
+
+def test_of_two_runs_on_an_empty_folder_exactly_one_writes_in_any_order(bucket):
+    for trial, order in enumerate(ORDERS):
+        url, fs = f"{bucket[0]}/{trial}/run", bucket[1]
+        (winner,) = winners([writer(url, f"run{i}", f"rl-{i}") for i in (0, 1)], order)
+        assert fs.cat_file(f"{url}/config.yaml").decode() == f"run{winner}"
+        assert [Path(x).name for x in fs.ls(f"{url}/checkpoints")] == [f"rl-{winner}"]
+
+
+def test_of_two_resumes_that_overlap_exactly_one_writes_in_any_order(bucket):
+    for trial, order in enumerate(order for order in ORDERS if order[:3] != (0, 0, 0)):
+        url, fs = f"{bucket[0]}/{trial}/run", bucket[1]
+        list(writer(url, "run", "rl-9"))
+        (winner,) = winners([writer(url, "run", f"rl-{i}") for i in (0, 1)], order)
+        names = sorted(Path(x).name for x in fs.ls(f"{url}/checkpoints"))
+        assert names == [f"rl-{winner}", "rl-9"]
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)  # the other emulator ignores conditions
+def test_a_claim_that_another_makes_at_the_same_moment_is_not_overwritten(bucket, monkeypatch):
     url, fs = bucket
-    with buckets.local(f"{url}/run") as old, buckets.local(f"{url}/run") as new:
-        buckets.take_over(old)
-        buckets.take_over(new)
-        write(old, "rl-1")
-        with pytest.raises(UserError, match="another run has taken over"):
-            buckets.upload(old)
-        shutil.rmtree(old)
-    assert not fs.exists(f"{url}/run/checkpoints")
+    start, create = Claim(fs, f"{url}/run/lock", 0), fs.pipe_file
+
+    def create_too_late(key, content, **options):
+        create(key, b"theirs 0")
+        create(key, content, **options)
+
+    monkeypatch.setattr(fs, "pipe_file", create_too_late)
+    claim, is_own = start.succeed("ours")
+    assert (claim.identity, is_own) == ("theirs", False)
+
+
+SWEEP = {"env": f"{TOYS}:Ascii", "policy": "tiny", "algo": "grpo", "steps": 0, "seeds": 2}
+SWEEP |= {"rollout": {"max_tokens": 64, "turn_tokens": 4}, "eval": {"tasks": 8}}
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+@pytest.mark.parametrize(
+    ("changes", "shards", "kept"),
+    [
+        ({"seeds": [5]}, [(0, 1), (0, 1)], ["seed=0", "seed=1"]),
+        ({}, [(0, 2), (0, 2)], ["seed=0"]),
+        ({}, [(0, 2), (0, 1)], ["seed=0"]),
+        ({}, [(0, 2), (1, 2)], ["seed=0", "seed=1"]),
+    ],
+    ids=["another sweep", "the same shard", "other shares", "another shard"],
+)
+def test_only_different_shards_of_one_sweep_write_together(bucket, changes, shards, kept):
+    url, fs = bucket
+    are_apart = shards[0][0] != shards[1][0]
+    outcome = contextlib.nullcontext() if are_apart else pytest.raises(UserError, match="in use")
+    with outcome, buckets.local(url) as slow:
+        sweep(SWEEP, url, shard=shards[0], workers=0)
+        sweep(SWEEP | changes, slow, shard=shards[1], workers=0)
+    assert sorted(Path(x).name for x in fs.ls(f"{url}/runs")) == kept
 
 
 def test_a_sweep_keeps_its_points_in_a_bucket(bucket, tmp_path):

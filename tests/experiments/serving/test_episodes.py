@@ -243,3 +243,13 @@ def test_a_finished_episode_survives_kill_9(llama_folder, tmp_path):
     rows = json.loads(path.read_text())["rows"]
     assert [row["messages"][-1] for row in rows] == seeded
     assert seeded[0] != seeded[1]
+
+
+def test_a_placeholder_that_is_sent_as_the_key_stays_in_the_prompt(served):
+    (server, folder), placeholder = served[:2], "put-your-key-here"
+    rollout, real = open_episode(server), "sk-0123456789abcdef"
+    for key in (placeholder, real):
+        post(f"{rollout.base_url}/messages", {"messages": [user(f"use {key}")]}, key)
+    rollout.update_reward(1)
+    prompts = [row["messages"][0]["content"] for row in recorded(folder, rollout)["rows"]]
+    assert prompts == [f"use {placeholder}", "use [key]"]
