@@ -28,6 +28,14 @@ os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # which only a profiler wo
 gc.set_threshold(100_000, 20, 100)  # tracing makes many objects, and full collections are slow
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_programs():
+    """A whole suite's programs would exhaust the memory maps that a process may have."""
+    from turnax.experiments.core.memory_maps import forget_programs_if_crowded
+
+    forget_programs_if_crowded(share=0.25)
+
+
 @pytest.fixture(scope="session")
 def llama_folder(tmp_path_factory):
     from support.models import write_model

@@ -27,19 +27,27 @@ def local_path(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
-@contextlib.contextmanager
-def naming_disk_errors(place: Path | str, advice: str = "") -> Iterator[None]:
-    """Turns a full or read-only disk into a `UserError`, whichever library met it.
+def disk_error_in(error: BaseException) -> str | None:
+    """Returns the system's words for a full or read-only disk, if that is what caused an error.
 
     tensorstore and safetensors do not raise `OSError`, but they quote the system's message.
     """
+    for message in map(os.strerror, _DISK_ERRORS):
+        if message in str(error):
+            return message
+    causes = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
+    return next(filter(None, map(disk_error_in, filter(None, causes))), None)
+
+
+@contextlib.contextmanager
+def naming_disk_errors(place: Path | str, advice: str = "") -> Iterator[None]:
+    """Turns a full or read-only disk into a `UserError`, whichever library met it."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        causes = (cause for cause in map(os.strerror, _DISK_ERRORS) if cause in str(error))
-        if (cause := next(causes, None)) is None:
+        if (cause := disk_error_in(error)) is None:
             raise
         raise UserError(f"cannot write to {place}: {cause}. {advice}".strip()) from error
 
@@ -118,7 +126,10 @@ def atomic(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     finally:
-        remove(partial)
+        # After a failure, a library's threads may still be writing there. The failure says more,
+        # and the next attempt removes what is left.
+        with contextlib.suppress(OSError):
+            remove(partial)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -4,6 +4,7 @@ These are rough sums, for choosing defaults. `turnax memory` measures the compil
 """
 
 import contextlib
+import errno
 import math
 import os
 from collections.abc import Iterator
@@ -16,9 +17,9 @@ from turnax.algos.policy.initialization import weight_shapes
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.devices import Devices, memory_limit, on_all_hosts
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.files import disk_error_in
 
 _FEWEST_TOKENS, _MOST_TOKENS = 512, 4096  # in a micro-batch, by default
-_OUT_OF_MEMORY = "RESOURCE_EXHAUSTED", "Out of memory"
 
 
 def least_bytes(arch: Architecture, config: Config, devices: int, trains: bool) -> int:
@@ -84,13 +85,22 @@ def state_advice(config: Config) -> Iterator[str]:
         yield from ["Set rl.kl_coef=0, to drop the reference."] * (config.rl.kl_coef > 0)
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    text = str(error)
+    if isinstance(error, MemoryError) or "Out of memory" in text:
+        return True
+    # tensorstore gives the same status when it runs out of disk space or of file descriptors.
+    is_of_a_file = disk_error_in(error) or os.strerror(errno.EMFILE) in text
+    return "RESOURCE_EXHAUSTED" in text and not is_of_a_file
+
+
 @contextlib.contextmanager
 def naming_memory_errors(config: Config) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError, ValueError) as error:
         text = str(error)
-        if not (isinstance(error, MemoryError) or any(map(text.__contains__, _OUT_OF_MEMORY))):
+        if not _is_out_of_memory(error):
             raise
         lower = "Lower micro_batch_tokens, rollout.parallel or rollout.max_tokens."
         advice = " ".join([lower, *state_advice(config), *["Set rl.lag=0."] * config.rl.lag])
