@@ -1,5 +1,6 @@
 """Every key of a config. docs/config.md explains them."""
 
+import dataclasses
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -370,6 +371,8 @@ class Config:
     endpoint: EndpointConfig = Field(default_factory=EndpointConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
     mlflow: MLflowConfig = Field(default_factory=MLflowConfig)
+    # Not a key. Each setting that was read from a variable, with what was written and its value.
+    references: tuple[tuple[str, Any, Any], ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def plan(self) -> dict[str, int]:

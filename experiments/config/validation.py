@@ -10,6 +10,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from turnax.experiments.core.errors import UserError, suggestion
+from turnax.experiments.core.redaction import masked
 
 _QUOTED_NUMBER = r"'[-+]?[\d.]+([eE][-+]?\d+)?'"
 
@@ -28,14 +29,14 @@ def all_keys(kind: Any, start: str = "") -> Iterator[str]:
     for section in (kind, *get_args(kind)):
         if isinstance(section, type) and dataclasses.is_dataclass(section):
             for field in dataclasses.fields(section):
-                if field.name != "options":
+                if field.name not in ("options", "references"):
                     yield start + field.name
                     yield from all_keys(field.type, f"{start}{field.name}.")
 
 
 def _explain(error: ErrorDetails, kind: Any, where: str) -> str:
     key = ".".join(str(part) for part in (where, *error["loc"]) if part != "")
-    given = reprlib.repr(error["input"])
+    given = reprlib.repr(masked(error["input"], (key,)))
     if error["type"] == "unexpected_keyword_argument":
         keys = list(all_keys(kind, where and f"{where}."))
         return f"unknown key {key!r}. {_nearest_key(key, keys)}"

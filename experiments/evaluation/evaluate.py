@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from turnax.experiments.config.settings import hidden_changes, is_hidden, settings_like
 from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.files import finite, open_text
-from turnax.experiments.core.redaction import HIDDEN, masked
-from turnax.experiments.data.conversations import check_new_file, write_records
+from turnax.experiments.core.redaction import redacted_data
+from turnax.experiments.data.conversations import as_row, check_new_file, write_rows
 from turnax.experiments.evaluation.checklist.entries import checklist
 from turnax.experiments.evaluation.checklist.evaluator import ChecklistEvaluator
 from turnax.experiments.evaluation.checklist.gate import gated_areas, judge
@@ -75,7 +76,7 @@ def evaluate(
     result |= {
         "split": settings.eval.split,
         "evaluated_on": evaluated_on(settings, source),
-        "overrides": _shareable(target.changes),
+        "overrides": _overrides(target),
         "changed_files": _changed_files(target),
         "advice": fitting_signal(failure_shares(evaluator.sampled())) if sampled else None,
         "gate": judge(settings.gate, result["checklist"], *lost) if settings.gate else None,
@@ -86,11 +87,12 @@ def evaluate(
         kept = [(row, e) for e in evaluator.episodes if e.error is None for row in e.rows]
         said = "success" if "success" in result else "total_reward"
         rows = (replace(r.conversation, extra={said: getattr(e, said)} | split) for r, e in kept)
-        write_records(rows, Path(record))
+        write_rows((redacted_data(as_row(row), source.secrets) for row in rows), Path(record))
     try:
         for other in others:
             result["against"].append(result_of(other, evaluator))
     finally:  # an endpoint that breaks down must not cost what has been measured
+        result = redacted_data(result, source.secrets)
         if target.run:
             _keep(target.run.path, result)
     return dict(finite(result))
@@ -103,13 +105,22 @@ def _changed_files(target: EvalTarget) -> list[str]:
     return [sources[name].path.name for name in names if name.startswith(("env.", "harness."))]
 
 
-def _shareable(changes: dict[str, Any]) -> dict[str, Any]:
-    """Without secrets. A request's body may hold anything, so only its checksum is kept."""
-    return {
-        key: f"crc {zlib.crc32(repr(x).encode()):08x}" if key.startswith("endpoint.body") else x
-        for key, x in masked(changes).items()
-        if x != HIDDEN  # giving the run's key again does not make it another evaluation
-    }
+def _overrides(target: EvalTarget) -> dict[str, Any]:
+    """Returns what differs from the run, with no secret. A variable's new value counts too.
+
+    A request's body may hold anything, so only its checksum is kept.
+    """
+    stored = target.run.settings() if target.run else {}
+    given = settings_like(target.config, stored)
+    changed_keys = [x for x in hidden_changes(stored, given) if x.startswith(("env.", "harness."))]
+    overrides = {}
+    for key in [*target.changes, *changed_keys]:
+        value = given.get(key)
+        if is_hidden(value) and value == stored.get(key):
+            continue  # giving the run's key again does not make it another evaluation
+        is_body = key.startswith("endpoint.body")
+        overrides[key] = f"crc {zlib.crc32(repr(value).encode()):08x}" if is_body else value
+    return overrides
 
 
 def _keep(run: Path, result: dict[str, Any]) -> None:

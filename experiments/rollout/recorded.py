@@ -17,7 +17,7 @@ from turnax.experiments.core import hosts
 from turnax.experiments.core.addresses import is_loopback, is_loopback_url
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.core.redaction import redacted, secrets_in
+from turnax.experiments.core.redaction import redacted
 from turnax.experiments.inference.async_engine import CONTEXT_TOKENS, AsyncEngine
 from turnax.experiments.models.memory import rows_that_fit
 from turnax.experiments.models.model import Model
@@ -71,7 +71,8 @@ class RecordedRollouts:
                 "a harness on another machine must be able to reach this one: "
                 "set harness.host to this one's address, or set harness.public_url"
             )
-        self._episodes = OpenEpisodes(folder if config.record else None, policy.release)
+        recordings = folder if config.record else None
+        self._episodes = OpenEpisodes(recordings, policy.release, harness.secrets)
         self._server = Server(policy, self._episodes, "policy", key)
         self._launcher = launcher_for(config)
         self._listener = Listener(self._server, bind(config.host, config.port))
@@ -188,7 +189,7 @@ class RecordedRollouts:
         try:
             await self._launcher.run(rollout)
         except HarnessError as error:
-            keys = self._server.keys(*recorder.secrets, *secrets_in(self._harness.config.command))
+            keys = self._server.keys(*recorder.secrets, *self._harness.secrets)
             why, _, details = redacted(str(error), keys).partition("\n")
             if recorder.limit is None:  # at a limit, raising is what a harness does
                 self._warn_once(f"the harness failed with {why[:500]}", details)

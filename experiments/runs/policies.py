@@ -19,6 +19,7 @@ from turnax.experiments.config.schema import TINY, Config, PolicyConfig
 from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import atomic, remove
+from turnax.experiments.core.redaction import around_keys
 from turnax.experiments.models.hub import model_folder
 from turnax.experiments.models.model import Model, read_model, tiny_model
 from turnax.experiments.models.template import system_with_tools
@@ -48,6 +49,7 @@ def load_policy(config: Config, env: EnvSpec | Harness | None) -> tuple[Model, V
         env = env if isinstance(env, EnvSpec) else None
         # The system message never changes, so to a model with no language it is one token.
         symbols = [*env.symbols, system_with_tools(env.system_prompt, env.tools)] if env else []
+        symbols = around_keys(symbols, env.secrets if env else ())  # the vocabulary is stored
         base = _tiny_tokenizer(config, env) if env and not env.symbols else None
         model = tiny_model(tiny_files(policy, symbols, base))
         variables = _new_weights(model.arch, config.seed)
@@ -69,7 +71,8 @@ def _tiny_tokenizer(config: Config, env: EnvSpec) -> Tokenizer | None:
     if not (merges := MERGES if config.policy.merges is None else config.policy.merges):
         return None
     shown = config.sft.demonstrator or next(iter(env.demonstrators), None)
-    return learn_tokenizer(sample_texts(env, shown, config.rollout.step_timeout), merges)
+    texts = sample_texts(env, shown, config.rollout.step_timeout)
+    return learn_tokenizer(around_keys(texts, env.secrets), merges)
 
 
 def load_pretrained(policy: PolicyConfig) -> tuple[Model, Variables]:

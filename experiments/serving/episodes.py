@@ -7,7 +7,7 @@ import json
 import numbers
 import reprlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,8 +40,11 @@ class _Ended(NamedTuple):
 
 
 class OpenEpisodes:
-    def __init__(self, folder: Path | None, release: Callable[[Recorder], None]) -> None:
+    def __init__(
+        self, folder: Path | None, release: Callable[[Recorder], None], secrets: Sequence[str] = ()
+    ) -> None:
         self._folder, self._release = folder, release
+        self._secrets = secrets  # which the policy may read, and no recording may hold
         self._open: dict[str, tuple[Recorder, asyncio.Future[None]]] = {}  # by id
         self._by_key: dict[str, Recorder] = {}
         self._by_reward_id: dict[str, Recorder] = {}
@@ -131,7 +134,8 @@ class OpenEpisodes:
             saved.set_exception(error) if error else saved.set_result(None)
 
         loop = asyncio.get_running_loop()
-        loop.run_in_executor(None, store.write, self._folder, recorder).add_done_callback(finish)
+        writing = loop.run_in_executor(None, store.write, self._folder, recorder, self._secrets)
+        writing.add_done_callback(finish)
         return saved
 
 

@@ -6,10 +6,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from turnax.experiments.config.loading import with_secrets
+from turnax.experiments.config.loading import with_addresses
 from turnax.experiments.config.schema import HarnessConfig
 from turnax.experiments.core.addresses import checked_url
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.redaction import secrets_in
 from turnax.experiments.data.json_rows import json_rows
 from turnax.experiments.tasks.pools import HELD_OUT, split_tasks, without_overlap
 
@@ -20,14 +21,16 @@ class Harness:
     tasks: dict[str, list[Any]]  # by split
     held_out: str = HELD_OUT  # what the `eval` split is, for whoever reports on it
 
+    @property
+    def secrets(self) -> list[str]:
+        return secrets_in(self.config.command)
+
     def num_tasks(self, split: str) -> int:
         return len(self.tasks[split])
 
 
 def open_harness(config: HarnessConfig) -> Harness:
-    if config.command:
-        words = with_secrets({"command": config.command}, "harness")["command"]
-        config = dataclasses.replace(config, command=tuple(words))
+    config = with_addresses(config)
     if config.command and not shutil.which(config.command[0]):
         raise UserError(f"harness.command: there is no program {config.command[0]!r} to run")
     for key in ("url", "public_url"):

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from turnax.experiments.config.loading import flatten, storable
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.runs import evaluations
@@ -73,7 +72,7 @@ class Run:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """All that could change its result, but for its seed."""
-        flat = flatten(storable(self.config, by_variable=False))
+        flat = RunFolder(self.path).settings()
         settings = {key: value for key, value in flat.items() if not key.startswith(_IDLE_KEYS)}
         start = Run(Path(self.config.policy.name))
         if RunFolder(start.path).is_run and start.config.seed == self.config.seed:

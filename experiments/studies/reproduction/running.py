@@ -51,6 +51,7 @@ def reproduce(
     folder, started = SweepFolder(Path(out), accept_changes), time.perf_counter()
     folder.check_ours()
     with open_pool(workers, given.devices or 1, given.policy.name == TINY) as pool:
+        folder.claim([])  # it learns its points only as it goes
         experiment = Experiment(folder, pool, list(range(seeds)), toy, overrides)
         found = study(experiment)
     warnings = [_TOY_WARNING] if toy else experiment.warnings

@@ -36,7 +36,8 @@ def sweep(
     index, shards = shard
     if not 0 <= index <= shards or shards < 1:
         raise UserError(f"there is no shard {index}/{shards}: count from 0 or from 1, up to n")
-    folder, plan = SweepFolder(Path(out), accept_changes), read_sweep(source, overrides)
+    folder = SweepFolder(Path(out), accept_changes)
+    plan = read_sweep(source, overrides, folder.names())
     possible = plan.points_to_check()
     devices = max(point.config.devices or 1 for point in possible)
     all_tiny = all(point.config.policy.name == TINY for point in possible)
@@ -45,9 +46,12 @@ def sweep(
         left = jobs.unfinished(possible, folder)
         folder.check_sources()  # also of points that are no longer asked for
         jobs.check(left, folder, pool)
+        folder.claim(possible, shards)
         tuned = Tuner(folder, pool, plan.tune_seeds, plan.tune_budget, shard).tune(plan.methods)
         points = [_grouped(point, folder.path.name) for point in plan.points(tuned.settings)]
         todo = jobs.unfinished(own := _share(points, index % shards, shards), folder)
+        if shards > 1:
+            folder.claim_shard(index % shards, own)
         folder.register(points)
         _log.info("%d points, of which %d are finished", len(own), len(own) - len(todo))
         errors = dict.fromkeys(point.name for point in own) | jobs.train(todo, folder, pool)

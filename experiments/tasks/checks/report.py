@@ -10,6 +10,7 @@ from turnax.envs.kit.tools import read_schema
 from turnax.experiments.config.loading import load_env_config
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.redaction import redacted_data
 from turnax.experiments.core.statistics import evenly_spaced
 from turnax.experiments.tasks.checks import production
 from turnax.experiments.tasks.checks.baselines import Baselines
@@ -70,7 +71,11 @@ def check_env(
         if recorded is not None:
             problems += production.behaviour_differences(faultless, recorded)
         notes = list(_notes(env_spec, instance))
-    return report | {"baselines": baselines.summary(), "notes": notes, "problems": problems}
+    return report | {
+        "baselines": baselines.summary(),
+        "notes": notes,
+        "problems": redacted_data(problems, env_spec.secrets),
+    }
 
 
 def _invalid_schemas(env_spec: EnvSpec) -> Iterator[str]:

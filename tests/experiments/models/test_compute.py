@@ -1,5 +1,6 @@
 """What a GPU and a TPU would run, lowered for them without the hardware."""
 
+import contextlib
 import dataclasses
 import re
 
@@ -34,9 +35,13 @@ def game():
 
 
 @pytest.fixture(params=[("tpu", "tpu"), ("gpu", "cuda")], ids=["tpu", "cuda"])
-def lower(request, game):
+def lower(request, game, monkeypatch):
     """Lowers `function(arch, *args)`, and checks that its products are in bfloat16."""
     kind, platform = request.param
+    with contextlib.suppress(ImportError):  # newer JAX asks which GPU a kernel is for
+        from jax._src import gpu_info
+
+        monkeypatch.setattr(gpu_info, "get_device_kind", lambda: "NVIDIA H100")
     how = compute.preferred_compute(game[0].model.arch, "auto", kind)
     arch = dataclasses.replace(game[0].model.arch, compute=how)
 
