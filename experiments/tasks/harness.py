@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from turnax.experiments.config.loading import with_secrets
+from turnax.experiments.config.loading import with_addresses
 from turnax.experiments.config.schema import HarnessConfig
 from turnax.experiments.core.addresses import checked_url
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.redaction import secrets_in
 from turnax.experiments.data.json_rows import json_rows
 from turnax.experiments.tasks.identity import Key, content_key, prompt_marks, without_id
 from turnax.experiments.tasks.pools import Split, split_tasks
@@ -28,14 +29,16 @@ class Harness:
     def held_out(self) -> str:
         return self.split.held_out
 
+    @property
+    def secrets(self) -> list[str]:
+        return secrets_in(self.config.command)
+
     def num_tasks(self, split: str) -> int:
         return len(self.tasks[split])
 
 
 def open_harness(config: HarnessConfig, needs: Needs = Needs()) -> Harness:  # noqa: B008
-    if config.command:
-        words = with_secrets({"command": config.command}, "harness")["command"]
-        config = dataclasses.replace(config, command=tuple(words))
+    config = with_addresses(config)
     if config.command and not shutil.which(config.command[0]):
         raise UserError(f"harness.command: there is no program {config.command[0]!r} to run")
     for key in ("url", "public_url"):

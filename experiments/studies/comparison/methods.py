@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from turnax.experiments.config.loading import flatten, storable
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.runs import evaluations, scores
@@ -74,7 +73,7 @@ class Run:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """All that could change its result, but for its seed."""
-        flat = flatten(storable(self.config, by_variable=False))
+        flat = RunFolder(self.path).settings()
         settings = {key: value for key, value in flat.items() if not key.startswith(_IDLE_KEYS)}
         return settings | dict(self.names)
 

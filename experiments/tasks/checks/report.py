@@ -10,6 +10,7 @@ from turnax.envs.kit.tools import read_schema
 from turnax.experiments.config.loading import load_env_config
 from turnax.experiments.config.schema import EvalConfig, RolloutConfig
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.core.redaction import redacted_data
 from turnax.experiments.core.seeding import fair_sample
 from turnax.experiments.tasks.checks import production
 from turnax.experiments.tasks.checks.baselines import Baselines
@@ -72,7 +73,11 @@ def check_env(
         if recorded is not None:
             problems += production.behaviour_differences(faultless, recorded)
         notes = list(_notes(env_spec, instance))
-    return report | {"baselines": baselines.summary(), "notes": notes, "problems": problems}
+    return report | {
+        "baselines": baselines.summary(),
+        "notes": notes,
+        "problems": redacted_data(problems, env_spec.secrets),
+    }
 
 
 def _with_split(env_spec: EnvSpec, tasks: int) -> tuple[EnvSpec, list[str]]:
