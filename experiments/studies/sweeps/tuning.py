@@ -16,7 +16,7 @@ from turnax.experiments.config.loading import flatten, to_dict
 from turnax.experiments.config.schema import Config, StageName
 from turnax.experiments.core import buckets
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.core.redaction import secrets_in
+from turnax.experiments.core.redaction import masked
 from turnax.experiments.runs import scores
 from turnax.experiments.runs.formatting import RETURN, SUCCESS
 from turnax.experiments.runs.metrics_log import Row, of_last_stage, read_metrics
@@ -64,7 +64,7 @@ def check_tunable(method: MethodSpec, budget: int) -> MethodSpec:
     for key, own in grid.items():
         if (section := key.partition(".")[0]) in _NEVER_TUNED:
             raise UserError(f"{key} cannot be tuned, since all methods must be measured alike")
-        if any(secrets_in({key: x}) for x in own):
+        if any(masked(x, (key,)) != x for x in own):
             raise UserError(f"{key} is taken for a secret, which tuning would store")
         if section in _STAGES and section not in config.plan and key != f"{section}.steps":
             raise UserError(
