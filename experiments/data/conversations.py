@@ -9,6 +9,7 @@ from typing import Any
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import atomic, local_path, writing_to
 from turnax.experiments.models.template import Message
+from turnax.experiments.models.template import is_trained as is_trained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +36,6 @@ class Pair:
 
 
 Record = Conversation | Pair
-
-
-def is_trained(message: Message) -> bool:
-    return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
 def untrained(message: Message) -> Message:

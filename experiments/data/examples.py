@@ -1,7 +1,5 @@
 """Conversations as tokens, and batches of them."""
 
-import dataclasses
-import itertools
 import logging
 import zlib
 from collections.abc import Iterable, Sequence
@@ -34,16 +32,17 @@ def example(tokens: Sequence[int], turn: Sequence[int] | np.ndarray) -> Example:
     return Example(np.array(tokens[:end], np.int32), turns[:end].copy())
 
 
-def encode(chat: Chat, conversation: Conversation) -> Example:
-    """The tokens that a rollout would have built, turn by turn, in time linear in the length."""
+def encode(chat: Chat, conversation: Conversation, most: int | None = None) -> Example:
+    """Returns the tokens that a rollout would have built, turn by turn.
+
+    A message of far more than `most` tokens stays too long, and is not tokenised to its end.
+    """
     tokens: list[int] = []
     turn: list[int] = []
-    numbers = itertools.count()
-    turns = (message for message in conversation.messages if message["role"] == "assistant")
-    exchanges = chat.exchanges(conversation.messages, conversation.tools)
-    for message, (context, said) in zip(turns, exchanges, strict=True):
+    exchanges = chat.exchanges(conversation.messages, conversation.tools, most)
+    for number, (context, said) in enumerate(exchanges):
         tokens += context + said
-        turn += [-1] * len(context) + [next(numbers) if is_trained(message) else -1] * len(said)
+        turn += [-1] * len(context) + [number] * len(said)
     return example(tokens, turn)
 
 
@@ -70,11 +69,9 @@ def read_examples(
                 left_out.setdefault(f"with a reward below {min_reward}", []).append(row.line)
                 continue
         conversations = record.sides() if isinstance(record, Pair) else [record]
-        if model.chat.template.disables_reasoning:
-            turns = (m for c in conversations for m in c.messages if is_trained(m))
-            lose_reasoning += any(parse_turn(turn["content"]).reasoning for turn in turns)
         try:
-            sides = [encode(model.chat, _without_excess(model, c)) for c in conversations]
+            sides = [encode(model.chat, c, 2 * model.context_length) for c in conversations]
+            lose_reasoning += any(_loses_reasoning(model.chat, c) for c in conversations)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         longest = max(len(side.tokens) for side in sides)
@@ -104,13 +101,13 @@ def read_examples(
     return examples
 
 
-def _without_excess(model: Model, conversation: Conversation) -> Conversation:
-    """A message that is too long for the model stays so, and is not tokenised to its end."""
-    messages = [
-        message | {"content": model.chat.head(message["content"], 2 * model.context_length)}
-        for message in conversation.messages
-    ]
-    return dataclasses.replace(conversation, messages=messages)
+def _loses_reasoning(chat: Chat, conversation: Conversation) -> bool:
+    messages = conversation.messages
+    return any(
+        chat.format(conversation.tools, messages[:i]).disables_reasoning
+        for i, message in enumerate(messages)
+        if is_trained(message) and parse_turn(message["content"]).reasoning
+    )
 
 
 def checksum(examples: Iterable[Example]) -> int:

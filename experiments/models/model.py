@@ -4,9 +4,12 @@ import dataclasses
 import datetime
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+import jinja2
+from tokenizers import Tokenizer
 
 from turnax.algos.policy.architecture import Architecture
 from turnax.experiments.core.errors import UserError, describe, suggestion
@@ -17,11 +20,13 @@ from turnax.experiments.models.template import Message, Tools
 from turnax.experiments.models.tiny import is_tiny, tiny_chat
 from turnax.experiments.models.weights import has_own_head
 
-# The files of a model folder that are not weights.
+_NAMED_TEMPLATES = "additional_chat_templates"
+# The files of a model folder that are not weights, as glob patterns.
 DESCRIPTION = (
     "config.json",
     "generation_config.json",
     "chat_template.jinja",
+    f"{_NAMED_TEMPLATES}/*.jinja",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -34,7 +39,7 @@ _TAG = re.compile(r"<[^<>\s]+>")
 _TAGS = {f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")}
 _TODAY = datetime.date(2024, 7, 26)  # as in Llama 3.1's template
 _NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_GIVEN = {"messages", "tools", "add_generation_prompt"}  # to every template, by turnax
+_GIVEN = {"messages", "tools", "documents", "add_generation_prompt"}  # to every template
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Model:
     def write(self, folder: Path) -> None:
         folder.mkdir()
         for name, content in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
 
 
@@ -72,9 +78,8 @@ def read_model(folder: Path, template_kwargs: Mapping[str, Any] | None = None) -
         raise UserError(f"{folder} is not a model folder: it has no config.json")
     config = text_config(stored := read_json_object(folder / "config.json"))
     arch = read_architecture(config, str(folder))
-    files = {
-        name: (folder / name).read_bytes() for name in DESCRIPTION if (folder / name).is_file()
-    }
+    paths = [path for name in DESCRIPTION for path in sorted(folder.glob(name)) if path.is_file()]
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     if arch.tied_embeddings and has_own_head(folder):  # transformers does not tie these either
         arch = dataclasses.replace(arch, tied_embeddings=False)
         config = config | {"tie_word_embeddings": False}
@@ -82,14 +87,15 @@ def read_model(folder: Path, template_kwargs: Mapping[str, Any] | None = None) -
         files["config.json"] = json.dumps(config, indent=2).encode()
     if is_tiny(files) and not template_kwargs:
         chat = tiny_chat(files)
+        _check_vocabulary(chat.tokenizer, arch.vocab_size, folder)
     else:
         tokenizer = _load_tokenizer(folder)
+        _check_vocabulary(tokenizer.backend_tokenizer, arch.vocab_size, folder)
+        templates = _templates(tokenizer)
         if template_kwargs:
-            tokenizer.chat_template = _with_defaults(tokenizer.chat_template, template_kwargs)
-            files["chat_template.jinja"] = tokenizer.chat_template.encode()
-        chat = _chat(tokenizer, folder, config)
-    if (size := chat.tokenizer.get_vocab_size()) > arch.vocab_size:
-        raise UserError(f"the tokenizer in {folder} has {size} tokens; the model {arch.vocab_size}")
+            templates = _with_defaults(templates, template_kwargs, tokenizer.special_tokens_map)
+            files |= {_template_file(name): text.encode() for name, text in templates.items()}
+        chat = _chat(tokenizer, templates, folder, config, arch.vocab_size)
     return Model(arch, chat, config.get("max_position_embeddings") or 2048, files)
 
 
@@ -118,41 +124,80 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _with_defaults(template: Any, values: Mapping[str, Any]) -> str:
-    """Written into the template, they go wherever the model goes: to runs, servers and exports."""
-    if not isinstance(template, str):
-        raise UserError("policy.chat_template_kwargs needs a model with a single chat template")
-    words = set(re.findall(r"[A-Za-z_]\w*", template)) - _GIVEN
+def _check_vocabulary(tokenizer: Tokenizer, embeddings: int, folder: Path) -> None:
+    """Only added tokens may lack an embedding, as Gemma 3 1B's image token does."""
+    size, added = tokenizer.get_vocab_size(), tokenizer.get_added_tokens_decoder()
+    if any(token not in added for token in range(embeddings, size)):
+        raise UserError(f"the tokenizer in {folder} has {size} tokens; the model {embeddings}")
+
+
+def _templates(tokenizer: Any) -> dict[str, str]:
+    """Returns the chat templates by name. transformers uses `tool_use` where there are tools."""
+    given = tokenizer.chat_template
+    return dict(given) if isinstance(given, dict) else {"default": given}
+
+
+def _template_file(name: str) -> str:
+    """Returns where transformers reads a template from, in preference to the tokenizer's config."""
+    if Path(name).name != name:
+        raise UserError(f"the model has a chat template named {name!r}, which is no file's name")
+    return "chat_template.jinja" if name == "default" else f"{_NAMED_TEMPLATES}/{name}.jinja"
+
+
+def _with_defaults(
+    templates: Mapping[str, str], values: Mapping[str, Any], special_tokens: Collection[str]
+) -> dict[str, str]:
+    """Written into the templates, they go wherever the model goes: to runs, servers and exports."""
+    words = set(re.findall(r"[A-Za-z_]\w*", " ".join(templates.values())))
+    words -= {*_GIVEN, *special_tokens}
     for name in values.keys() - words:
         raise UserError(
             f"policy.chat_template_kwargs: the model's chat template has no switch {name!r}. "
             + suggestion(name, [word for word in sorted(words) if "_" in word])
         )
-    lines = (
+    lines = "".join(
         f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n"
         for name, value in values.items()
     )
-    return "".join(lines) + template
+    return {name: lines + template for name, template in templates.items()}
 
 
-def _chat(tokenizer: Any, folder: Path, config: dict[str, Any]) -> Chat:
-    source, backend = str(tokenizer.chat_template), tokenizer.backend_tokenizer
+def _phrases(source: str) -> list[str]:
+    """Returns the strings that a template quotes."""
+    try:
+        tokens = list(jinja2.Environment().lex(source))
+    except jinja2.TemplateError:  # rendering it will say what is wrong
+        return []
+    return sorted({text[1:-1] for _, kind, text in tokens if kind == "string"})
+
+
+def _chat(
+    tokenizer: Any,
+    templates: Mapping[str, str],
+    folder: Path,
+    config: dict[str, Any],
+    embeddings: int,
+) -> Chat:
+    source, backend = "".join(templates.values()), tokenizer.backend_tokenizer
     # With the real date, no run would repeat.
-    dated = _NOW.sub(lambda match: repr(_TODAY.strftime(match[2])), source)
-    fixed = {"chat_template": dated} if isinstance(tokenizer.chat_template, str) else {}
+    tokenizer.chat_template = {
+        name: _NOW.sub(lambda match: repr(_TODAY.strftime(match[2])), template)
+        for name, template in templates.items()
+    }
 
     def render(messages: list[Message], tools: Tools | None, prompt: bool) -> str:
         offered = {"tools": tools, "xml_tools": tools}  # the second is SmolLM3's name for them
         text = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=prompt, tokenize=False, **offered, **fixed
+            messages, add_generation_prompt=prompt, tokenize=False, **offered
         )
         return str(text)
 
     added = (token for token in backend.get_added_tokens_decoder().values() if not token.special)
     tags = _TAGS | {t.content for t in added if _TAG.fullmatch(t.content) and t.content in source}
     generation = folder / "generation_config.json"
-    sources = [config, read_json_object(generation) if generation.is_file() else {}]
+    configs = [config, read_json_object(generation) if generation.is_file() else {}]
     stop_ids = [tokenizer.eos_token_id]
-    for ids in (source.get("eos_token_id") for source in sources):
+    for ids in (own.get("eos_token_id") for own in configs):
         stop_ids += ids if isinstance(ids, list) else [ids]
-    return Chat(backend, render, {i for i in stop_ids if isinstance(i, int)}, tags)
+    stop_ids = [i for i in stop_ids if isinstance(i, int)]
+    return Chat(backend, render, stop_ids, tags, _phrases(source), embeddings)

@@ -1,19 +1,13 @@
-"""A model's chat template as text: what it writes for a turn, found by trying it.
+"""A model's chat template as text, and how messages must be put to it, found by trying it."""
 
-Templates are written to show a history, and many change an assistant's turn on the way: they drop
-its reasoning, or the text beside a call. A trained turn must instead be what the model would sample
-after the generation prompt.
-"""
-
+import contextlib
 import functools
 import json
-import re
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jinja2
 
-from turnax.envs.turns import END_THINK, THINK, parse_turn, split_reasoning
 from turnax.experiments.core.errors import UserError, describe
 from turnax.experiments.models.control_tokens import MARK
 
@@ -21,141 +15,91 @@ Message = dict[str, Any]  # OpenAI's shape, with reasoning in the content and a 
 Tools = Sequence[dict[str, Any]]
 Render = Callable[[list[Message], Tools | None, bool], str]  # the last: add a generation prompt
 
-_QUESTION = {"role": "user", "content": "?"}
+QUESTION = {"role": "user", "content": "?"}
 _NO_PARAMETERS = [
     {"type": "object", "properties": {}},
     {"type": "object", "properties": {}, "required": []},
 ]
-_PROMPTS_REASONING = re.compile(rf"(?:{THINK}\s*(?:{END_THINK}\s*)?)?\Z")
+_FUNCTION = {"name": MARK, "description": "", "parameters": _NO_PARAMETERS[-1]}
+SOME_TOOLS = [{"type": "function", "function": _FUNCTION}]
+
+
+class _Needs(NamedTuple):
+    """What must be done to messages before the template gets them."""
+
+    call_ids: bool  # as for Mistral's
+    calls_in_content: bool  # as for SmolLM3's, which would drop them
+    results_as_user: bool
+    alternation: bool  # as for Gemma's
 
 
 class Template:
     def __init__(self, render: Render) -> None:
         self._render = render
-        tool = {"name": MARK, "description": "", "parameters": _NO_PARAMETERS[-1]}
-        tools = [{"type": "function", "function": tool}]
-        offer = self._text([_QUESTION], tools, True)
-        self.knows_tools, self._asks_for_tags = MARK in offer, "<tool_call>" in offer
-        call = {"role": "assistant", "content": "", "tool_calls": [tool_call(MARK, {})]}
-        plain, numbered = (self._attempt([_QUESTION, x]) for x in [call, *_with_ids([call])])
-        self._needs_ids = plain is None and numbered is not None  # as Mistral's does
-        self._drops_calls = plain is not None and MARK not in plain  # as SmolLM3's does
-        self._must_alternate = self._attempt([_QUESTION] * 2) is None  # as in Gemma's
-        prompt = self.text([_QUESTION], (), True)
-        self._header = _PROMPTS_REASONING.sub("", prompt)
-        begun = prompt[len(self._header) :]
-        self.disables_reasoning = END_THINK in begun
-        # What the generation prompt has written of the turn, which the model must close.
-        self.reasoning_start = "" if self.disables_reasoning else begun
+        offer = self._text([QUESTION], SOME_TOOLS, True)
+        self.knows_tools = MARK in offer
+        self._asks_for_tags = "<tool_call>" in offer
+        # A model with named templates has another one for conversations with tools.
+        self._needs = {False: self._find_needs(()), True: self._find_needs(SOME_TOOLS)}
 
-    def text(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
+    def text(self, messages: Sequence[Message], tools: Tools, prompt: bool) -> str:
         if not self.knows_tools:
             messages, tools = as_plain_text(messages, tools), ()
-        elif self._drops_calls:
+        needs = self._needs[bool(tools)]
+        if needs.calls_in_content:
             messages = [_with_calls_in_content(m, self._asks_for_tags) for m in messages]
-        messages = _with_ids(messages) if self._needs_ids else messages
-        return self._text(_joined(messages) if self._must_alternate else messages, tools, prompt)
-
-    def after_turn(self, messages: list[Message], prompt: bool) -> str:
-        turn = {"role": "assistant", "content": f"{MARK}turn"}
-        return self.text([_QUESTION, turn, *messages], (), prompt).partition(turn["content"])[2]
-
-    def turn(self, message: Message, ends: Collection[str]) -> str:
-        """What follows the generation prompt, up to the token among `ends` that closes it."""
-        thought, content = split_reasoning(message["content"])
-        if thought and END_THINK not in thought:  # it was cut short, and the turn has nothing else
-            return thought.lstrip().removeprefix(self.reasoning_start.strip()).lstrip("\n")
-        # Or the template would take a tag in the content or a call for the end of the reasoning.
-        both = json.dumps([content, message.get("tool_calls", [])])
-        content, calls = json.loads(both.replace(END_THINK, f"{MARK}tag"))
-        if self.disables_reasoning or self.reasoning_start or not self._keeps_reasoning:
-            text = self._reasoning(thought) + split_reasoning(self._said(content, calls, ends))[1]
-        else:
-            text = self._said(thought + content, calls, ends)
-        return text.replace(f"{MARK}tag", END_THINK)
-
-    def with_calls_read(self, message: Message, tools: Tools) -> Message:
-        """Moves calls from the content to `tool_calls`, so that they get the model's own syntax."""
-        names = [tool.get("function", tool).get("name") for tool in tools]
-        thought, rest = split_reasoning(message["content"])
-        is_plain = not (
-            self.knows_tools or "<" in rest or "[TOOL_CALLS]" in rest
-        )  # bare JSON is then the model's syntax
-        if message.get("tool_calls") or not names or is_plain or not self._calls_can_be_read:
-            return message
-        turn = parse_turn(message["content"], names)
-        if not turn.calls:
-            return message
-        content = thought + turn.content if turn.content else thought.rstrip()
-        calls = [tool_call(call.name, call.arguments) for call in turn.calls]
-        return message | {"content": content, "tool_calls": calls}
-
-    def _reasoning(self, thought: str) -> str:
-        if self.disables_reasoning:
-            return ""
-        if not self.reasoning_start:
-            return thought
-        return f"{thought.strip().removeprefix(THINK)[: -len(END_THINK)].strip()}\n{END_THINK}\n\n"
-
-    def _said(self, content: str, calls: list[Any], ends: Collection[str]) -> str:
-        """Llama's and Mistral's templates take no text beside calls, and Llama's only one call.
-
-        There each part gets a line.
-        """
-        if not calls or self._joins_text_and_calls:
-            return self._rendered(content, calls, ends)
-        lines = [self._rendered(content, [], ends)] if content else []
-        parts = [calls] if self._joins_calls else [[call] for call in calls]
-        *first, last = lines + [self._rendered("", part, ends) for part in parts]
-        for end in ends:
-            first = [line.removesuffix(end) for line in first]
-        return "\n".join([*first, last])
-
-    def _rendered(self, content: str, calls: list[Any], ends: Collection[str] = ()) -> str:
-        message: Message = {"role": "assistant", "content": content}
-        message |= {"tool_calls": calls} if calls else {}
-        whole = self.text([_QUESTION, message], (), False)
-        if not whole.startswith(self._header):  # the template opens past turns differently
-            return calls_as_text(message)
-        text = whole[len(self._header) :]
-        return text[: min((text.find(end) + len(end) for end in ends if end in text), default=None)]
+        if needs.results_as_user:
+            messages = [m | {"role": "user"} if m["role"] == "tool" else m for m in messages]
+        if needs.call_ids:
+            messages = _with_ids(messages)
+        if needs.alternation:
+            messages = _joined(messages)
+        return self._text(messages, tools, prompt)
 
     @functools.cached_property
-    def _keeps_reasoning(self) -> bool:
-        return MARK in self._rendered(f"{THINK}{MARK}{END_THINK}?", [])
+    def moves_system(self) -> bool:
+        """Whether it puts the system prompt in the last user turn, as Mistral's does."""
+        return self._moves([{"role": "system", "content": MARK}], ())
 
     @functools.cached_property
-    def _joins_calls(self) -> bool:
-        return self._holds("", [tool_call(MARK, {})] * 2) >= 2
+    def moves_tools(self) -> bool:
+        """Whether it puts the schemas there."""
+        return self._moves([], SOME_TOOLS)
 
-    @functools.cached_property
-    def _joins_text_and_calls(self) -> bool:
-        return self._holds(MARK, [tool_call(MARK, {})] * 2) >= 3
+    def _moves(self, system: list[Message], tools: Tools) -> bool:
+        answer = {"role": "assistant", "content": MARK.upper()}
+        with contextlib.suppress(UserError):
+            text = self.text([*system, QUESTION, answer, QUESTION], tools, True)
+            before, _, after = text.partition(answer["content"])
+            return MARK in after and MARK not in before
+        return False
 
-    def _holds(self, content: str, calls: list[Any]) -> int:
-        """How many of a turn's marks the template writes."""
-        try:
-            return self._rendered(content, calls).count(MARK)
-        except UserError:
-            return 0
-
-    @functools.cached_property
-    def _calls_can_be_read(self) -> bool:
-        text = self._rendered("", [tool_call(MARK, {"a": 1})])
-        text = text.removesuffix(self.after_turn([], False))
-        return bool(parse_turn(text, [MARK]).calls)
-
-    def _attempt(self, messages: list[Message]) -> str | None:
-        try:
-            return self._text(messages, (), False)
-        except UserError:
+    def _find_needs(self, tools: Tools) -> _Needs:
+        def attempt(*messages: Message) -> str | None:
+            with contextlib.suppress(UserError):
+                return self._text([QUESTION, *messages], tools, False)
             return None
 
-    def _text(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
+        name = f"{MARK}call"
+        call = {"role": "assistant", "content": "", "tool_calls": [tool_call(name, {})]}
+        result = {"role": "tool", "content": f"{MARK}result"}
+        plain, numbered = attempt(call, result), attempt(*_with_ids([call, result]))
+        return _Needs(
+            call_ids=plain is None and numbered is not None,
+            calls_in_content=name not in (numbered or attempt(call) or ""),
+            results_as_user=result["content"] not in (numbered or ""),
+            alternation=attempt(QUESTION) is None,
+        )
+
+    def _text(self, messages: Sequence[Message], tools: Tools, prompt: bool) -> str:
         try:
-            return self._render(messages, tools or None, prompt)
+            return self._render(list(messages), tools or None, prompt)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"the model's chat template failed: {describe(error)}") from error
+
+
+def is_trained(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
 def tool_call(name: str, arguments: Any) -> dict[str, Any]:
@@ -200,10 +144,11 @@ def calls_as_text(message: Message, tagged: bool = False) -> str:
 
 
 def _with_calls_in_content(message: Message, tagged: bool) -> Message:
-    return {"role": message["role"], "content": calls_as_text(message, tagged)}
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": calls_as_text(message, tagged)}
 
 
-def _with_ids(messages: list[Message]) -> list[Message]:
+def _with_ids(messages: Sequence[Message]) -> list[Message]:
     """Of nine characters. Each result answers the call in the same place of the turn before."""
     numbered, results = [], 0
     for message in messages:
@@ -216,7 +161,7 @@ def _with_ids(messages: list[Message]) -> list[Message]:
     return numbered
 
 
-def _joined(messages: list[Message]) -> list[Message]:
+def _joined(messages: Sequence[Message]) -> list[Message]:
     """A user's messages in a row, such as the results of several calls, become one."""
     joined: list[Message] = []
     for message in messages:

@@ -30,6 +30,7 @@ class PolicyBackend:
         longest_added = max((len(token.content) for token in added), default=0)
         self._most_characters = _LONGEST_TOKEN * engine.max_tokens + longest_added
         self._overridden: set[str] = set()
+        self._has_noted_limit = False
 
     async def answer(self, call: HttpRequest) -> Response:
         query, recorder = call.api.read_request(call.json()), call.recorder or Recorder()
@@ -54,14 +55,19 @@ class PolicyBackend:
                 await asyncio.wrap_future(generation.done)  # cancelled if the client leaves
             except EngineStoppedError:
                 raise ApiError(503, "the policy has stopped sampling") from None
-            text, stop = replies.cut_at_stop(self._chat.decode(generation.tokens), query.stop)
+            text, stop = replies.cut_at_stop(
+                self._chat.decode(generation.tokens, context), query.stop
+            )
             message, has_all_calls = replies.as_message(text, query)
             sampled, logp = generation.tokens, generation.logp
             tokens = Tokens(context[len(before) :].tolist(), sampled, logp, generation.temperature)
             truncated = not stop and not self._chat.ends_turn(generation.tokens)
+            if truncated and recorder.temperature is not None:
+                self._note_harness_limit(query, len(sampled))
             texts = new_messages, message, query.tools, history_after(query, message)
             is_whole = has_all_calls and not stop
-            recorder.add(number, Turn(parent, *texts, tokens, is_whole, truncated))
+            out_of_room = truncated and len(context) + len(sampled) >= self._engine.max_tokens
+            recorder.add(number, Turn(parent, *texts, tokens, is_whole, truncated, out_of_room))
             return ChatReply(message, len(context), len(sampled), truncated, stop)
 
         if not query.stream:
@@ -71,7 +77,7 @@ class PolicyBackend:
 
     async def count_tokens(self, call: HttpRequest) -> Response:
         query = call.api.read_request(call.json())
-        ids = await asyncio.to_thread(self._encode, None, query.messages, query, np.inf)
+        ids = await asyncio.to_thread(self._encode, query)
         return json_response({"input_tokens": len(ids)})
 
     def release(self, recorder: Recorder) -> None:
@@ -89,6 +95,13 @@ class PolicyBackend:
                 _log.warning("the harness sets %s, but the run decides how to sample", field)
                 self._overridden.add(field)
 
+    def _note_harness_limit(self, query: ChatRequest, size: int) -> None:
+        """No key of the run's would give more room to a turn that its request cut short."""
+        is_its_own = size == query.max_tokens and size < self._engine.turn_tokens
+        if is_its_own and not self._has_noted_limit:
+            self._has_noted_limit = True
+            _log.warning("warning: the harness's own max_tokens (%d) cut a turn short", size)
+
     def _context(
         self, before: np.ndarray, new_messages: list[Message], query: ChatRequest
     ) -> np.ndarray:
@@ -96,22 +109,17 @@ class PolicyBackend:
         size = sum(len(calls_as_text(message)) for message in new_messages) + len(str(query.tools))
         if size > self._most_characters or len(new_messages) > room + 1:
             return np.zeros(max(size // _LONGEST_TOKEN, self._engine.max_tokens), np.int32)
-        new = self._encode(int(before[-1]) if len(before) else None, new_messages, query, room)
+        done = len(query.messages) - len(new_messages)
+        new = self._encode(query, room, done, int(before[-1]) if done else None)
         return np.append(before, new).astype(np.int32)
 
     def _encode(
-        self, last: int | None, messages: list[Message], query: ChatRequest, most: float
+        self, query: ChatRequest, most: int | None = None, done: int = 0, last: int | None = None
     ) -> list[int]:
-        ids: list[int] = []
-        ending = {"role": "assistant", "content": ""}
         try:
-            for prompt, sampled in self._chat.exchanges([*messages, ending], query.tools, last):
-                ids += prompt + sampled
-                if len(ids) - len(sampled) >= most:
-                    break
+            return self._chat.prompt(query.messages, query.tools, most, done, last)
         except UserError as error:  # the template refuses these messages
             raise BadField("messages", str(error)) from None
-        return ids[: -len(sampled)]
 
     def _generation(
         self,
@@ -125,7 +133,7 @@ class PolicyBackend:
 
         def should_stop(tokens: list[int]) -> bool:
             is_spent = len(tokens) == query.reasoning_tokens
-            text = chat.decode(tokens) if on_text or query.stop or is_spent else ""
+            text = chat.decode(tokens, context) if on_text or query.stop or is_spent else ""
             if on_text:
                 on_text(text)
             if is_spent and replies.is_reasoning(text):

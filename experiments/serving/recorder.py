@@ -45,6 +45,7 @@ class Turn:
     tokens: Tokens | None  # an upstream shows none
     is_whole: bool = True  # false if the reply leaves out text that was sampled
     truncated: bool = False  # by a token limit
+    out_of_room: bool = False  # by the limit on its context
 
     def path(self) -> list["Turn"]:
         turns = [self]
@@ -152,6 +153,7 @@ class Recorder:
             rows=[_row(path) for path in paths.values()],
             states=self.episode.states or [turn.observation() for turn in self.turns],
             truncated_turns=sum(turn.truncated for turn in self.turns),
+            out_of_room_turns=sum(turn.out_of_room for turn in self.turns),
             input_tokens=sum(whole - sampled for whole, sampled in sizes),
             output_tokens=sum(sampled for _, sampled in sizes),
         )

@@ -1,6 +1,6 @@
 """Small chat templates that behave as those of well-known model families do."""
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from support.models import PLAIN_TEMPLATE, write_model
 
@@ -76,5 +76,117 @@ def write_family(folder, name, **changes):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in [*TAGS, "<Speaker>"]])
     tokenizer.add_special_tokens(["<|python_tag|>", "<|eom_id|>", "[TOOL_CALLS]"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+_TURN = "<start>{{ m.role }}\nOPEN{{ m.content }}CALLS<stop>\n"
+_CALLS = (
+    "{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+)
+
+
+def _chatml(setup="", opens="", turn=_TURN, schemas=_SCHEMAS):
+    """`opens` begins each of the assistant's turns, and the generation prompt."""
+    own = "{% if m.role == 'assistant' %}" + opens + "{% endif %}"
+    turn = turn.replace("OPEN", own).replace("CALLS", _CALLS)
+    turns = "{% for m in messages %}" + turn + "{% endfor %}"
+    return setup + schemas + turns + _PROMPT.replace("REST", opens)
+
+
+_EMPTY = "{% if quiet %}<think>\n\n</think>\n{% endif %}"
+# These show every turn as it was sampled, so a conversation's tokens must be exactly theirs.
+FAITHFUL_TEMPLATES = {
+    "plain": _chatml(),
+    "a switch in the system prompt": _chatml(
+        "{% set quiet = messages[0].role == 'system' and '/no_think' in messages[0].content %}",
+        _EMPTY,
+    ),
+    "a switch in the question": _chatml(
+        "{% set question = messages | selectattr('role', 'eq', 'user') | first %}"
+        "{% set quiet = '/no_think' in question.content %}",
+        _EMPTY,
+    ),
+    "tools switch reasoning off": _chatml("{% set quiet = tools %}", _EMPTY),
+    "the system prompt in every user turn": _chatml(
+        turn=_TURN.replace(
+            "OPEN",
+            "{% if m.role == 'user' and messages[0].role == 'system' %}"
+            "{{ messages[0].content }}: {% endif %}",
+        )
+    ),
+    "numbered turns": _chatml(
+        turn=_TURN.replace("OPEN", "{% if m.role != 'assistant' %}{{ loop.index }}. {% endif %}")
+    ),
+    "named results": _chatml(turn=_TURN.replace("OPEN", "{{ m.name ~ ': ' if m.name }}")),
+    "named": [
+        {"name": "default", "template": _chatml(schemas="").replace(_CALLS, "")},
+        {
+            "name": "tool_use",
+            "template": _chatml().replace("<stop>\n", "<eof>").replace("<start>", "<start>#"),
+        },
+    ],
+    # As in Llama 2's, the markers are ordinary text, with spaces around a turn.
+    "brackets": _SCHEMAS
+    + "{% for m in messages %}{% if m.role == 'assistant' %} {{ m.content | trim }}"
+    + _CALLS
+    + " <stop>{% else %}<start>[{{ m.role }}] {{ m.content }} [/]{% endif %}{% endfor %}",
+}
+TOKENIZERS = [
+    "bytes",
+    "first",
+    "always",
+    "prepend",
+    "unigram",
+    "first, stripping",
+    "bytes, stripping",
+]
+WORDS = ["hello", "more", "user", "assistant", "the", "task"]
+
+
+def small_tokenizer(kind):
+    """Byte-level pairs, or SentencePiece's with one of its ways to put a space before a text."""
+    kind, _, strips = kind.partition(", ")
+    controls = ["<eof>", "<start>", "<stop>"]
+    space = "Ġ" if kind == "bytes" else "▁"
+    if kind == "bytes":
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    else:
+        alphabet = [space, *map(chr, range(33, 127)), *(f"<0x{i:02X}>" for i in range(256))]
+    words = [*WORDS, *(space + word for word in WORDS)]
+    merges = list(dict.fromkeys((w[:i], w[i]) for w in words[::-1] for i in range(1, len(w))))
+    vocabulary = [*controls, "<unk>", *alphabet, *map("".join, merges)]
+    if kind == "unigram":
+        model = models.Unigram([(word, -1.0) for word in vocabulary], 3, byte_fallback=True)
+    else:
+        model = models.BPE({w: i for i, w in enumerate(vocabulary)}, merges, byte_fallback=True)
+    tokenizer = Tokenizer(model)
+    if kind == "bytes":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+    else:
+        if kind == "prepend":
+            steps = [normalizers.Prepend(space), normalizers.Replace(" ", space)]
+            tokenizer.normalizer = normalizers.Sequence(steps)
+        else:
+            scheme = "first" if kind == "first" else "always"
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(space, scheme, split=False)
+        steps = [decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    tokenizer.add_special_tokens(
+        [
+            AddedToken("<eof>"),
+            AddedToken("<start>", lstrip=bool(strips)),
+            AddedToken("<stop>", rstrip=bool(strips)),
+        ]
+    )
+    return tokenizer
+
+
+def write_with_tokenizer(folder, template, tokenizer, **changes):
+    write_model(
+        folder, template, family={"vocab_size": 512}, max_position_embeddings=4096, **changes
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
