@@ -7,7 +7,7 @@ import inspect
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,21 +74,41 @@ class EnvSpec:
     def reply_role(self) -> str:
         return "tool" if self.tools else "user"
 
-    def messages(self, texts: Sequence[str], earlier: Sequence[Message] = ()) -> list[Message]:
+    def messages(self, texts: Sequence[str]) -> list[Message]:
         """A prompt, then turns and the replies to them, as chat messages."""
         roles = itertools.chain(["user"], itertools.cycle(["assistant", self.reply_role]))
-        system = [{"role": "system", "content": self.system_prompt}] * bool(self.system_prompt)
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         rest = [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
-        return [*system, *earlier, *rest]
+        return [*system, *rest]
 
-    def earlier_messages(self, start: Start) -> list[Message]:
-        """Those of a dataset's row, between the system prompt and the task's own prompt."""
-        return self.dataset.earlier_messages(start) if self.dataset else []
+    def opening(self, start: Start, prompt: str) -> list[Message]:
+        """Returns the messages that begin an episode. A dataset's row may have several."""
+        if not self.dataset:
+            return self.messages([prompt])
+        messages = self.dataset.tasks[start.split][start.task].asking(prompt)
+        return self.messages([]) + (messages[1:] if self.dataset.system_prompt else messages)
 
-    def possible_starts(self) -> list[list[Message]]:
-        """Conversations whose tokens begin alike only as far as every episode's do."""
-        own = "aZ" if self.dataset and self.dataset.has_own_systems else ""
-        return [self.messages([]), *([{"role": "system", "content": text}] for text in own)]
+    def replies(self, observation: str, info: Mapping[str, Any]) -> list[Message]:
+        """Returns the messages that answer a turn. In a dataset, each call has its own."""
+        results = info["tool_results"] if self.dataset else []
+        return results or [{"role": self.reply_role, "content": observation}]
+
+    def possible_starts(self, phrases: Iterable[str]) -> list[list[Message]]:
+        """Conversations whose tokens begin alike only as far as every episode's do.
+
+        A chat template may begin otherwise if a system prompt has one of its `phrases`.
+        """
+        starts = [self.messages([])]
+        if not self.dataset:
+            return starts
+        if self.dataset.has_own_systems:
+            starts += [[{"role": "system", "content": text}] for text in ("a", "Z", *phrases)]
+        by_roles = {}  # rows in which the user does not speak first
+        for row in itertools.chain(*self.dataset.tasks.values()):
+            roles = tuple(message["role"] for message in row.messages[:2])
+            if "user" not in roles or roles[0] == "assistant":
+                by_roles[roles] = row.messages[:2]
+        return starts + list(by_roles.values())
 
     def score(self, starts: Sequence[Start], episodes: Sequence[Episode]) -> None:
         if self.dataset:

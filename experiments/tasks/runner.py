@@ -1,5 +1,6 @@
 """The one loop that steps a gymnasium text environment, whoever acts in it."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from turnax.algos.trajectory import LARGEST_REWARD, End
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.conversations import Conversation, untrained
+from turnax.experiments.models.template import Message
 from turnax.experiments.tasks.environments import TextEnv, demonstrators
 from turnax.experiments.tasks.episode import PROMPT_TOO_LONG, Action, Episode, EpisodeRow, Start
 from turnax.experiments.tasks.guard import EnvError, GuardedEnv
@@ -30,9 +32,10 @@ class EnvRunner:
             self.episode.lose(str(error))
         else:
             self.episode.texts.append(self._visible(prompt))
-            self.earlier = self.spec.earlier_messages(start)
+            self.opening = self.spec.opening(start, self.episode.texts[0])
+            self._exchanges: list[list[Message]] = []  # each turn, with the replies to it
             self._state = state_key(self.spec.name, info) or self.episode.texts[0]
-            self._add_row(self.episode.texts)
+            self._add_row(self.opening)
         return self
 
     def run(self, actions: Iterable[Action]) -> Self:
@@ -63,7 +66,7 @@ class EnvRunner:
         if math.isnan(step.reward):
             raise EnvError(f"ValueError: the reward is {result[1]}")
         episode.texts += [action.text, self._visible(step.observation)]
-        episode.messages.extend(self.spec.messages(["", *episode.texts[-2:]])[-2:])
+        self._add_exchange(action.text, self.spec.replies(step.observation, result[4]))
         episode.states.append(self._state)
         self._state = step.state or episode.texts[-1]
         episode.rewards.append(step.reward)
@@ -73,16 +76,29 @@ class EnvRunner:
         episode.input_tokens += action.input_tokens
         episode.output_tokens += action.output_tokens
         episode.truncated_turns += action.truncated
+        episode.out_of_room_turns += action.truncated and action.out_of_room
         episode.seconds = time.perf_counter() - self._began
         if step.terminated or step.truncated:
             episode.end = End.FINISHED if step.terminated else End.TURN_LIMIT
         elif turn == self._max_turns:
             self._cut_off(End.TURN_LIMIT)
         elif turn > (shown := self._history or turn):
-            self._add_row([episode.texts[0], *episode.texts[-2 * shown :]])
+            self._add_row([*self.asked, *itertools.chain(*self._exchanges[-shown:])])
 
-    def _add_row(self, texts: Sequence[str]) -> None:
-        messages = list(map(untrained, self.spec.messages(texts, self.earlier)))
+    @property
+    def asked(self) -> list[Message]:
+        """The opening, without any start of the first turn that it holds."""
+        return self.opening[:-1] if self.opening[-1]["role"] == "assistant" else self.opening
+
+    def _add_exchange(self, text: str, replies: Sequence[Message]) -> None:
+        messages = self.episode.messages
+        begun = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+        shown = [reply | {"content": self._visible(reply["content"])} for reply in replies]
+        self._exchanges.append([{"role": "assistant", "content": begun + text}, *shown])
+        messages += self._exchanges[-1]
+
+    def _add_row(self, shown: Sequence[Message]) -> None:
+        messages = list(map(untrained, shown))
         self.episode.rows.append(EpisodeRow(Conversation(messages, self.spec.tools)))
 
     def _cut_off(self, end: End) -> None:

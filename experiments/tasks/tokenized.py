@@ -11,14 +11,19 @@ import numpy as np
 
 from turnax.envs.text import longest_call
 from turnax.experiments.config.schema import RolloutConfig
+from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import UserError
-from turnax.experiments.data.examples import common_start
 from turnax.experiments.models.model import Model
+from turnax.experiments.models.pieces import common_length
+from turnax.experiments.models.template import Message
+from turnax.experiments.models.templated_text import TemplatedText
+from turnax.experiments.tasks.datasets.templated import templated_splits
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.episode import Action, Start
-from turnax.experiments.tasks.guard import EnvError, GuardedEnv
+from turnax.experiments.tasks.guard import GuardedEnv
 from turnax.experiments.tasks.protocol import attribute
 from turnax.experiments.tasks.runner import EnvRunner
+from turnax.experiments.tasks.samples import TRIAL_TASKS, trials
 
 TURN_TOKENS, EPISODE_TOKENS = 128, 1024  # by default
 
@@ -31,61 +36,143 @@ class Limits:
     history: int | None = None  # the most earlier turns that a context shows
 
 
+def context_tokens(config: RolloutConfig, default: int, turns: int) -> int:
+    """Returns `rollout.max_tokens`. Its default grows by the turns that `turn_tokens` asks for."""
+    return config.max_tokens or default + turns * (config.turn_tokens or 0)
+
+
 def text_limits(env: EnvSpec, config: RolloutConfig) -> Limits:
     """For a model that reads words, on this machine or behind an endpoint."""
-    max_tokens = config.max_tokens or EPISODE_TOKENS
+    max_turns = config.max_turns or env.turn_limit
+    max_tokens = context_tokens(config, EPISODE_TOKENS, _turns_in_context(config, max_turns))
     turn_tokens = min(config.turn_tokens or TURN_TOKENS, max_tokens)
-    return Limits(config.max_turns or env.turn_limit, turn_tokens, max_tokens, config.history)
+    return Limits(max_turns, turn_tokens, max_tokens, config.history)
+
+
+def _turns_in_context(config: RolloutConfig, max_turns: int) -> int:
+    return min(max_turns, (config.history or max_turns) + 1)
 
 
 class TokenizedEnv:
     def __init__(self, model: Model, env: EnvSpec, config: RolloutConfig) -> None:
         self.model, self.env, self.chat = model, env, model.chat
         self.step_timeout = config.step_timeout
-        self.opening = functools.lru_cache(4096)(self._opening)
-        self.reply = functools.lru_cache(4096)(self._reply)
-        starts = [self.chat.shared_start(x, env.tools) for x in env.possible_starts()]
-        self.prefix = common_start([np.array(x, np.int32) for x in starts], min(map(len, starts)))
+        self._opening = functools.lru_cache(4096)(self._encode_opening)
+        self._reply = functools.lru_cache(4096)(self._encode_reply)
+        self._templated = TemplatedText(self.chat)
+        self._templated_splits = (
+            templated_splits(env.dataset, self._templated.is_conversation) if env.dataset else []
+        )
+        self.prefix = self._shared_prefix()
         ids = map(self.chat.tokenizer.token_to_id, env.symbols)
         self.knows_symbols = model.is_tiny and bool(env.symbols) and None not in ids
-        self.limits = self._limits(config)
+        with GuardedEnv(env, config.step_timeout) as instance:
+            self.limits = self._limits(config, instance)
+            self._check_a_task_fits(instance)
 
-    def _opening(self, prompt: str, earlier: str = "[]") -> Sequence[int]:
-        """The tokens between the prefix and the agent's first turn. `earlier` messages are JSON."""
-        messages = self.env.messages([prompt], json.loads(earlier))
-        return self.chat.opening(messages, self.env.tools)[len(self.prefix) :]
+    @property
+    def limit_name(self) -> str:
+        """The limit on a context, as the user knows it."""
+        if len(self.prefix) + self.limits.max_tokens < self.model.context_length:
+            return f"rollout.max_tokens ({self.limits.max_tokens})"
+        return f"the model's context ({self.model.context_length})"
 
-    def _reply(self, last: int, observation: str) -> Sequence[int]:
-        """The tokens between a turn that ended with `last` and the next."""
-        return self.chat.between(last, [{"role": self.env.reply_role, "content": observation}])
+    def templated_prompt(self, start: Start, messages: Sequence[Message]) -> str | None:
+        """Returns a task's prompt if the model reads it as it is, with no template."""
+        if self.env.dataset is None or start.split not in self._templated_splits:
+            return None
+        row = self.env.dataset.tasks[start.split][start.task]
+        return messages[-1]["content"] if isinstance(row.prompt, str) else None
 
-    def _limits(self, config: RolloutConfig) -> Limits:
+    def opening(self, start: Start, messages: Sequence[Message]) -> Sequence[int]:
+        """Returns the tokens between the prefix and the agent's first."""
+        prompt = self.templated_prompt(start, messages) or messages
+        return self._opening(json.dumps(prompt, default=str))
+
+    def reply(
+        self, last: int, replies: Sequence[Message], history: Sequence[Message] = ()
+    ) -> Sequence[int]:
+        """Returns the tokens between a turn that ended with `last` and the next."""
+        return self._reply(last, json.dumps([replies, self.chat.relevant(history)], default=str))
+
+    def _encode_opening(self, key: str) -> Sequence[int]:
+        prompt, size = json.loads(key), len(self.prefix)
+        most = size + self.limits.max_tokens
+        if isinstance(prompt, str):
+            ids = self._templated.encode(prompt, most)
+        else:
+            ids = self.chat.opening(prompt, self.env.tools, most)
+        if ids[:size] != self.prefix.tolist():
+            raise UserError(
+                "the model's chat template rewrites the system prompt or the tools according to "
+                "a task's messages, which turnax cannot follow"
+            )
+        return ids[size:]
+
+    def _encode_reply(self, last: int, key: str) -> Sequence[int]:
+        replies, history = json.loads(key)
+        return self.chat.between(last, replies, self.env.tools, history)
+
+    def _shared_prefix(self) -> np.ndarray:
+        """Returns tokens that every episode begins with."""
+        env, most = self.env, self.model.context_length
+        tasks = env.dataset.tasks if env.dataset else {}
+        prompts = [row.prompt for split in self._templated_splits for row in tasks[split]]
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        starts = []
+        if texts:
+            first, last = min(texts), max(texts)
+            ids = self._templated.encode(first[: common_length(first, last)], most)
+            starts.append(self.chat.stable_start(ids[:-1]))
+        if not texts or len(texts) < sum(map(len, tasks.values())):
+            possible = env.possible_starts(self.chat.phrases)
+            starts += [self.chat.shared_start(messages, env.tools, most) for messages in possible]
+        size = min(common_length(starts[0], other) for other in starts)
+        if size < max(map(len, starts)):
+            size = len(self.chat.stable_start(starts[0][:size]))
+        return np.array(starts[0][:size], np.int32)
+
+    def _limits(self, config: RolloutConfig, env: GuardedEnv) -> Limits:
         max_turns, turn_tokens, max_tokens, _ = dataclasses.astuple(text_limits(self.env, config))
-        with GuardedEnv(self.env, config.step_timeout) as env:
-            try:
-                prompt, _ = env.call("reset()", lambda e: self.env.reset(e, Start("train", 0, 0)))
-            except EnvError as error:
-                raise UserError(f"{self.env.name} failed to reset: {error}") from error
-            declaration = env.call("reading it", lambda e: attribute(e, "declaration"))
-        first = len(self.opening(self.chat.head(prompt, self.model.context_length)))
+        shown = _turns_in_context(config, max_turns)
+        if self._templated_splits and shown < max_turns:
+            raise UserError(
+                "rollout.history needs prompts that are not yet templated, since a templated one "
+                "may hold the start of the first turn. Give them as messages."
+            )
+        declaration = env.call("reading it", lambda e: attribute(e, "declaration"))
         if self.knows_symbols and declaration is not None:  # room for the longest possible episode
             turn_tokens = config.turn_tokens or longest_call(declaration) + 1
             observation = len(declaration.fields) + 2
-            shown = min(max_turns, (config.history or max_turns) + 1)
-            max_tokens = observation + shown * (turn_tokens + 1 + observation)
+            max_tokens = config.max_tokens or observation + shown * (turn_tokens + 1 + observation)
         room = self.model.context_length - len(self.prefix)
-        if first >= room:
+        if room < 2:
             raise UserError(
-                f"the system prompt and the first task take {len(self.prefix) + first} tokens "
-                f"or more, and the model's context holds {self.model.context_length}"
+                f"the system prompt and the tools take {len(self.prefix)} tokens or more, "
+                f"and the model's context holds {self.model.context_length}"
             )
-        max_tokens = min(config.max_tokens or max_tokens, room)
-        if first >= max_tokens:
-            raise UserError(
-                f"the first task's prompt takes {first} tokens, which leaves none of "
-                f"rollout.max_tokens ({max_tokens}) for the agent"
-            )
+        max_tokens = min(max_tokens, room)
         return Limits(max_turns, min(turn_tokens, max_tokens), max_tokens, config.history)
+
+    def _check_a_task_fits(self, env: GuardedEnv) -> None:
+        """A task that fails is only lost. Where all that are tried fail, the user is told early."""
+        count = self.env.num_tasks("train")
+        others = seeding.generator("trials").choice(count, min(count, TRIAL_TASKS), replace=False)
+        starts = (Start("train", task, 0) for task in dict.fromkeys([0, *others.tolist()]))
+        sizes, errors = [], []
+        for runner in trials(EnvRunner(env, 1), starts):
+            if runner.episode.error:
+                errors.append(runner.episode.error)
+                continue
+            sizes.append(len(self.opening(runner.start, runner.opening)))
+            if sizes[-1] < self.limits.max_tokens:
+                return
+        if not sizes:
+            raise UserError(f"{self.env.name} failed to reset: {errors[0]}")
+        raise UserError(
+            f"the shortest prompt of {len(sizes)} tasks takes {min(sizes)} tokens or more, which "
+            f"leaves none of {self.limit_name} for the agent"
+        )
 
 
 class TokenRunner(EnvRunner):
@@ -98,7 +185,9 @@ class TokenRunner(EnvRunner):
     def reset(self, start: Start) -> Self:
         self._turns: list[list[int]] = []  # the tokens of each, and of the observation after it
         if super().reset(start).episode.error is None:
-            self._begin_row()
+            prompt = self._tokenized.templated_prompt(start, self.opening)
+            self.episode.is_templated = prompt is not None
+            self._begin_row(self.opening)
         return self.run(map(self.action, start.history))
 
     @property
@@ -112,34 +201,50 @@ class TokenRunner(EnvRunner):
         return min(self._limits.turn_tokens, self._limits.max_tokens - len(self.context))
 
     def action(self, tokens: Sequence[int], logp: Sequence[float] = ()) -> Action:
-        """A turn that was cut short is sent to the environment as far as it got."""
-        counts = len(self.episode.rows[-1].tokens), len(tokens)
+        """A turn that was cut short is sent to the environment as far as it got.
+
+        Of a turn that the prompt began, the environment gets what was sampled, as in TRL.
+        """
+        context = self.episode.rows[-1].tokens
+        if self._goes_on_from_prompt:
+            text = self._chat.decode_part(tokens)
+        else:
+            text = self._chat.decode(tokens, context)
         truncated = not self._chat.ends_turn(tokens)
-        return Action(self._chat.decode(tokens), *counts, truncated, tokens, logp)
+        size = len(context) + len(tokens) - len(self._tokenized.prefix)
+        out_of_room = size >= self._limits.max_tokens
+        return Action(text, len(context), len(tokens), truncated, tokens, logp, out_of_room)
+
+    @property
+    def _goes_on_from_prompt(self) -> bool:
+        is_begun = self.episode.is_templated or self.opening[-1]["role"] == "assistant"
+        return is_begun and not self.episode.rewards
 
     def _step(self, action: Action) -> None:
-        self.episode.rows[-1].append(action.tokens, action.logp, len(self.episode.rewards))
+        row = self.episode.rows[-1]
+        row.append(action.tokens, action.logp, len(self.episode.rewards))
         super()._step(action)
         if self.episode.error is None:
-            reply = self._tokenized.reply(action.tokens[-1], self.episode.texts[-1])
+            exchange = self._exchanges[-1]
+            history = row.conversation.messages[: -len(exchange)]
+            reply = self._tokenized.reply(action.tokens[-1], exchange[1:], history)
             self._turns.append([*action.tokens, *reply])
             if self.episode.rows[-1].tokens:
                 self._observe(reply)
             else:
-                self._begin_row()
+                self._begin_row(self.asked)
 
-    def _begin_row(self) -> None:
+    def _begin_row(self, opening: Sequence[Message]) -> None:
         """Earlier turns come as the tokens that were sampled, and are not trained again."""
         self.episode.rows[-1].append(self._tokenized.prefix.tolist())
         shown = itertools.chain(*self._turns[-(self._limits.history or 0) :])
-        opening = self._tokenized.opening(self.episode.texts[0], json.dumps(self.earlier))
-        self._observe([*opening, *shown])
+        self._observe([*self._tokenized.opening(self.start, opening), *shown])
 
     def _observe(self, tokens: Sequence[int]) -> None:
         if len(self.context) + len(tokens) < self._limits.max_tokens:
             self.episode.rows[-1].append(tokens)
         else:
-            self.run_out_of_tokens(f"rollout.max_tokens ({self._limits.max_tokens})")
+            self.run_out_of_tokens(self._tokenized.limit_name)
 
     def _visible(self, text: str) -> str:
         return self._chat.head(super()._visible(text), self._limits.max_tokens)

@@ -28,7 +28,7 @@ class DatasetEnv(BaseEnv):
     ) -> tuple[str, dict[str, Any]]:
         split, task, seed = self.choose(seed, options)
         self._session = Session(self._rules, World(None, {}), seed)
-        return self._tasks[split][task].messages[-1]["content"], {}
+        return self._tasks[split][task].question, {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """A turn that calls no tool is the answer."""
@@ -38,8 +38,13 @@ class DatasetEnv(BaseEnv):
         metrics = {"calls": len(made), "failed_calls": sum(bool(call.error) for call in made)}
         info: dict[str, Any] = {"metrics": metrics} if self.tools else {}
         info |= {"success": False} if self.has_success else {}
+        info["tool_results"] = list(map(_as_the_policy_reads_it, results))
         info["tool_messages"] = list(map(_as_trl_has_it, results))
         return "\n".join(call.text for call in results), 0.0, not calls, False, info
+
+
+def _as_the_policy_reads_it(call: ToolCall) -> dict[str, Any]:
+    return {"role": "tool", "name": call.name, "content": call.text}
 
 
 def _as_trl_has_it(call: ToolCall) -> dict[str, Any]:

@@ -18,8 +18,23 @@ _SUFFIXES = *_TABLES, ".parquet", ".pq", ".jsonl", ".json", ".jsonl.gz", ".json.
 class Row(NamedTuple):
     where: str  # for messages
     prompt: str | list[Message]  # as a reward function gets it
-    messages: list[Message]  # the last is the user's
+    messages: list[Message]  # if the last is the assistant's, it is the start of the answer
     columns: dict[str, Any]  # every other column of the file, with None where this row lacks one
+
+    @property
+    def question(self) -> str:
+        """The text that the agent answers."""
+        return str(self.messages[self._question_index]["content"])
+
+    def asking(self, question: str) -> list[Message]:
+        """Returns the messages with that text in its place."""
+        messages = list(self.messages)
+        messages[self._question_index] = messages[self._question_index] | {"content": question}
+        return messages
+
+    @property
+    def _question_index(self) -> int:
+        return -2 if self.messages[-1]["role"] == "assistant" else -1
 
 
 def is_dataset(name: str) -> bool:
@@ -65,6 +80,11 @@ def _prompt(where: str, column: str, value: Any) -> tuple[str | list[Message], l
     except BadField as error:
         raise UserError(f"{where}, {error}") from None
     messages = [{key: x for key, x in message.items() if x is not None} for message in given]
-    if messages[-1]["role"] != "user":
-        raise UserError(f"{where}, {column}: the last message must be the user's")
+    is_begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    asked = messages[:-1] if is_begun else messages
+    if not asked or asked[-1]["role"] not in ("user", "tool"):
+        raise UserError(
+            f"{where}, {column}: it must end with a user's message or a tool's, "
+            "or with the start of the assistant's answer to one"
+        )
     return messages, messages
