@@ -57,6 +57,7 @@ class TokenizedEnv:
     def __init__(self, model: Model, env: EnvSpec, config: RolloutConfig) -> None:
         self.model, self.env, self.chat = model, env, model.chat
         self.step_timeout = config.step_timeout
+        self._system = env.messages([])  # which every episode has, so the caches' keys omit it
         self._opening = functools.lru_cache(4096)(self._encode_opening)
         self._reply = functools.lru_cache(4096)(self._encode_reply)
         self._templated = TemplatedText(self.chat)
@@ -86,14 +87,15 @@ class TokenizedEnv:
 
     def opening(self, start: Start, messages: Sequence[Message]) -> Sequence[int]:
         """Returns the tokens between the prefix and the agent's first."""
-        prompt = self.templated_prompt(start, messages) or messages
+        prompt = self.templated_prompt(start, messages) or messages[len(self._system) :]
         return self._opening(json.dumps(prompt, default=str))
 
     def reply(
-        self, last: int, replies: Sequence[Message], history: Sequence[Message] = ()
+        self, last: int, replies: Sequence[Message], history: Sequence[Message]
     ) -> Sequence[int]:
         """Returns the tokens between a turn that ended with `last` and the next."""
-        return self._reply(last, json.dumps([replies, self.chat.relevant(history)], default=str))
+        history = self.chat.relevant(history)[len(self._system) :]
+        return self._reply(last, json.dumps([replies, history], default=str))
 
     def _encode_opening(self, key: str) -> Sequence[int]:
         prompt, size = json.loads(key), len(self.prefix)
@@ -101,7 +103,7 @@ class TokenizedEnv:
         if isinstance(prompt, str):
             ids = self._templated.encode(prompt, most)
         else:
-            ids = self.chat.opening(prompt, self.env.tools, most)
+            ids = self.chat.opening(self._system + prompt, self.env.tools, most)
         if ids[:size] != self.prefix.tolist():
             raise UserError(
                 "the model's chat template rewrites the system prompt or the tools according to "
@@ -111,7 +113,7 @@ class TokenizedEnv:
 
     def _encode_reply(self, last: int, key: str) -> Sequence[int]:
         replies, history = json.loads(key)
-        return self.chat.between(last, replies, self.env.tools, history)
+        return self.chat.between(last, replies, self.env.tools, self._system + history)
 
     def _shared_prefix(self) -> np.ndarray:
         """Returns tokens that every episode begins with."""
