@@ -93,12 +93,13 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
     rows, prefix = max(part.length.shape[1] for part in parts), parts[0].prefix
     if not all(np.array_equal(part.prefix, prefix) for part in parts):
         prefix = prefix[:0]
+    width = max(len(part.prefix) + part.row_width for part in parts) - len(prefix)
 
     def episodes(part: Trajectory) -> Trajectory:
         absent = np.full(len(part.task), np.nan, np.float32)
         metrics = {name: part.metrics.get(name, absent) for name in names}
         states = None if any(x.states is None for x in parts) else part.states
-        wide = _widened(part, rows, len(prefix))
+        wide = _widened(part, rows, width, len(prefix))
         known = np.ones_like(part.success) if part.has_verdict is None else part.has_verdict
         return wide._replace(prefix=np.zeros(0), metrics=metrics, states=states, has_verdict=known)
 
@@ -106,13 +107,15 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
     return joined._replace(prefix=prefix)
 
 
-def _widened(part: Trajectory, rows: int, prefix: int) -> Trajectory:
-    """With that many rows, into which all but the start of its prefix has moved."""
+def _widened(part: Trajectory, rows: int, width: int, prefix: int) -> Trajectory:
+    """With that many rows of that width, into which all but the start of its prefix has moved."""
     moved, more = part.prefix[prefix:], [(0, 0), (0, rows - part.length.shape[1])]
 
     def widen(x: np.ndarray, start: np.ndarray | int, fill: int) -> np.ndarray:
         x = x.reshape(*part.length.shape, part.row_width)
-        x = np.pad(x, [*more, (len(moved), 0)], constant_values=fill)
+        x = np.pad(
+            x, [*more, (len(moved), width - len(moved) - part.row_width)], constant_values=fill
+        )
         x[..., : len(moved)] = start
         return x.reshape(len(x), rows * x.shape[2])
 

@@ -25,7 +25,7 @@ def checklist_lines(result: dict[str, Any]) -> Iterator[str]:
         if own["lost_episodes"]:
             share = f"{own['end/env_error']:.1%} of the episodes"
             yield f"{own['policy']}: {share} were lost to errors, and are left out"
-        if note := truncation_note(own["truncated_turns"]):
+        if note := truncation_note(own):
             yield f"{own['policy']}: {note}"
     table = [["", result["policy"], *(x for r in others for x in (r["policy"], "lead over it"))]]
     for area, entries in result["checklist"].items():

@@ -40,6 +40,6 @@ def complete(
             engine.add(row, request, contexts[i][len(prefix) :].tolist(), np.zeros(most))
         while engine.running:
             for row, request in engine.step(chat.stop_ids).items():
-                texts[batch[row]] = chat.decode(request.tokens)
+                texts[batch[row]] = chat.decode(request.tokens, contexts[batch[row]])
     engine.close()
     return texts

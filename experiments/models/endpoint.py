@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from turnax.envs import messages
+from turnax.envs.turns import parse_turn
 from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.schema import EndpointConfig
 from turnax.experiments.core.addresses import is_loopback_url, key_variable_of
@@ -78,6 +79,7 @@ class Client:
         tools: Tools,
         temperature: float,
         max_tokens: int | None = None,
+        all_calls: bool = False,
     ) -> Reply:
         import openai
 
@@ -91,7 +93,7 @@ class Client:
             completion = self._client.chat.completions.create(
                 model=self._model, messages=wire, extra_body=body
             )
-            reply = _read(completion)
+            reply = _read(completion, all_calls)
         except (openai.APIError, AttributeError, LookupError, TypeError, ValueError) as error:
             status = getattr(error, "status_code", None) or 500
             said = str(error).replace(self._key, "...") if self._key else str(error)
@@ -129,17 +131,19 @@ def named_client(name: str, config: EndpointConfig) -> Client | None:
     return Client(model, scheme + rest, config)
 
 
-def _read(completion: Any) -> Reply:
-    """Environments take one call a turn, so only the first is played."""
+def _read(completion: Any, all_calls: bool) -> Reply:
+    """Most environments take one call a turn, so only the first is played unless `all_calls`."""
     message, usage = completion.choices[0].message, completion.usage
-    text = message.content or ""
-    if message.tool_calls:
-        function = message.tool_calls[0].function
-        arguments: Any = function.arguments or {}
+    text, calls = message.content or "", []
+    for call in (message.tool_calls or [])[: None if all_calls else 1]:
+        arguments: Any = call.function.arguments or {}
         with contextlib.suppress(messages.MessageError, TypeError):  # the environment will object
             arguments = messages.json_object(arguments)
-        call = messages.call_message(function.name, arguments)
-        text = f"{text}<tool_call>{call}</tool_call>" if text.strip() else call
+        calls.append(messages.call_message(call.function.name, arguments))
+    if text.strip():
+        text += "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    elif calls:
+        text = "\n".join(calls)
     counts = (getattr(usage, name, None) for name in ("prompt_tokens", "completion_tokens"))
     read, said = (math.nan if count is None else float(count) for count in counts)
     return Reply(str(text), read, said, completion.choices[0].finish_reason == "length")
@@ -172,6 +176,8 @@ def _calls(message: Message) -> tuple[str, list[dict[str, str]]]:
     with contextlib.suppress(messages.MessageError):
         if not calls and isinstance(said := messages.read_message(content), messages.ToolRequest):
             content, calls = said.chatter, [said._asdict()]
+    if not calls and (turn := parse_turn(content)).calls:  # several, each with its own result
+        content, calls = turn.content, [call._asdict() for call in turn.calls]
     return content, [
         {"name": call["name"], "arguments": json.dumps(call["arguments"] or {}, ensure_ascii=False)}
         for call in calls

@@ -24,6 +24,7 @@ class Outcomes(NamedTuple):
     metrics: dict[str, np.ndarray]
     has_verdict: np.ndarray
     total_reward: np.ndarray
+    out_of_room_turns: np.ndarray  # those of the truncated turns that filled their context
 
     @property
     def has_success(self) -> bool:
@@ -54,7 +55,7 @@ def outcomes_of(episodes: Trajectory | Sequence[Episode], samples: int) -> Outco
         names = "success", "end", "output_tokens", "input_tokens", "seconds", "truncated_turns"
         columns = {
             name: np.array([getattr(e, name) for e in episodes])
-            for name in (*names, "has_verdict", "total_reward")
+            for name in (*names, "has_verdict", "total_reward", "out_of_room_turns")
         }
         turns = np.array([len(episode.rewards) for episode in episodes])
         return Outcomes(turns=turns, metrics=metric_columns(episodes), **columns).grouped(samples)
@@ -64,8 +65,10 @@ def outcomes_of(episodes: Trajectory | Sequence[Episode], samples: int) -> Outco
     untimed = np.full(len(sampled), np.nan)
     counts = episodes.num_turns, sampled.sum(-1), opens_turn @ context, untimed
     known = np.ones(len(sampled), bool) if episodes.has_verdict is None else episodes.has_verdict
+    full_rows = (episodes.length == episodes.row_width).sum(-1)  # only a turn can fill one
+    out_of_room: np.ndarray = np.minimum(full_rows, episodes.truncated_turns)
     rest = episodes.truncated_turns, episodes.metrics, known, episodes.returns
-    return Outcomes(episodes.success, episodes.end, *counts, *rest).grouped(samples)
+    return Outcomes(episodes.success, episodes.end, *counts, *rest, out_of_room).grouped(samples)
 
 
 def metric_columns(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
@@ -85,6 +88,9 @@ def summarise(outcomes: Outcomes) -> Metrics:
         "turns/mean": mean(outcomes.turns[valid]),
         "tokens/mean": mean(outcomes.output_tokens[valid]),
         "truncated_turns": int(outcomes.truncated_turns[valid].sum()) / turns if turns else None,
+        "out_of_room_turns": outcomes.out_of_room_turns[valid].sum().item() / turns
+        if turns
+        else None,
         **{f"end/{end.name.lower()}": mean(outcomes.end == end) for end in End},
         **{f"metrics/{name}": mean(values[valid]) for name, values in outcomes.metrics.items()},
     }

@@ -32,7 +32,7 @@ from turnax.experiments.serving.policy_backend import PolicyBackend
 from turnax.experiments.serving.recorder import Recorder
 from turnax.experiments.tasks.episode import Episode, Start
 from turnax.experiments.tasks.harness import Harness
-from turnax.experiments.tasks.tokenized import TURN_TOKENS, Limits
+from turnax.experiments.tasks.tokenized import TURN_TOKENS, Limits, context_tokens
 
 _TURNS, _COMMANDS = 64, 32  # by default: in an episode, and running at once
 _SECONDS_TO_EXIT = 10  # after its report, for a harness to clean up
@@ -55,7 +55,8 @@ class RecordedRollouts:
         if rollout.history:
             raise UserError("rollout.history needs env: a harness decides what its model sees")
         self._harness, config = harness, harness.config
-        tokens = min(rollout.max_tokens or CONTEXT_TOKENS, model.context_length)
+        tokens = context_tokens(rollout, CONTEXT_TOKENS, rollout.max_turns or 1)
+        tokens = min(tokens, model.context_length)
         turn_tokens = min(rollout.turn_tokens or TURN_TOKENS, tokens)
         self.limits = Limits(rollout.max_turns or _TURNS, turn_tokens, tokens)
         rows = min(rollout.parallel or rows_that_fit(model.arch, tokens, devices), max_episodes)

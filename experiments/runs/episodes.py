@@ -67,7 +67,8 @@ def _episode(chat: Chat, batch: EpisodeGroups, row: int) -> dict[str, Any]:
             continue
         advantage = None if batch.advantages is None else batch.advantages[row, indices[0]]
         pieces = _pieces(chat, tokens)
-        sampled = {"turn": turn + 1, "tokens": pieces} | _parsed(chat, tokens, pieces)
+        context = np.append(episodes.prefix, episodes.tokens[row, : indices[0]])
+        sampled = {"turn": turn + 1, "tokens": pieces} | _parsed(chat, tokens, pieces, context)
         sampled |= {"reward": _number(episodes.rewards[row, turn]), "advantage": _number(advantage)}
         parts.append(sampled)
     metrics = {name: _number(values[row]) for name, values in episodes.metrics.items()}
@@ -83,10 +84,12 @@ def _episode(chat: Chat, batch: EpisodeGroups, row: int) -> dict[str, Any]:
     }
 
 
-def _parsed(chat: Chat, tokens: list[int], pieces: list[str]) -> dict[str, Any]:
+def _parsed(
+    chat: Chat, tokens: list[int], pieces: list[str], context: np.ndarray
+) -> dict[str, Any]:
     """How many of a turn's tokens are reasoning, and the tools that it calls."""
-    text = chat.decode(tokens)
-    size = len(split_reasoning(text)[0]) - len(chat.template.reasoning_start)
+    text = chat.decode(tokens, context)
+    size = len(split_reasoning(text)[0]) - len(chat.reasoning_start(context))
     parsed = {
         "reasoning_tokens": sum(end <= size for end in itertools.accumulate(map(len, pieces))),
         "calls": [call.name for call in parse_turn(text).calls],

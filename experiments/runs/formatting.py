@@ -48,13 +48,22 @@ def lost_note(figures: Mapping[str, Any], start: str = "") -> str:
     return f" ({share:.1%} of the episodes lost)" if share else ""
 
 
-def truncation_note(share: float | None) -> str | None:
-    """What to say if many turns were cut short."""
+def truncation_note(figures: Mapping[str, Any], start: str = "") -> str | None:
+    """What to say if many turns were cut short. It names the limit that cut them."""
+    share = figures.get(f"{start}truncated_turns")
     if share is None or share < _MANY_TRUNCATED:
         return None
+    out_of_room = figures.get(f"{start}out_of_room_turns") or 0
+    limits = []
+    if out_of_room < share:
+        limits.append(f"rollout.turn_tokens, which cut {share - out_of_room:.0%}")
+    if out_of_room:
+        limits.append(
+            f"rollout.max_tokens, which cut {out_of_room:.0%} and is capped by the model's context"
+        )
     return (
-        f"{share:.0%} of the turns were cut short by a token limit, and played as far as they "
-        "got. If the agent needs more room, raise rollout.turn_tokens."
+        f"{share:.0%} of the turns were cut short, and played as far as they got. "
+        f"If the agent needs more room, raise {', and '.join(limits)}."
     )
 
 

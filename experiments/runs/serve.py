@@ -25,6 +25,7 @@ from turnax.experiments.models.weights import by_layer, fingerprint
 from turnax.experiments.runs import policies
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.serving.recorder import Recorder
+from turnax.experiments.tasks.tokenized import context_tokens
 
 with needing_extra("serve", "the server"):
     from turnax.experiments.serving.app import Server
@@ -135,7 +136,8 @@ def _load_engine(config: Config) -> tuple[AsyncEngine, Variables, str]:
         model, variables = policies.load_pretrained(config.policy)
         version = fingerprint(variables)
     model, rollout = on_devices(model, config, devices), config.rollout
-    tokens = min(rollout.max_tokens or CONTEXT_TOKENS, model.context_length)
+    tokens = context_tokens(rollout, CONTEXT_TOKENS, rollout.max_turns or 1)
+    tokens = min(tokens, model.context_length)
     rows = rollout.parallel or rows_that_fit(model.arch, tokens, devices)
     engine = AsyncEngine(model, rows, tokens, min(rollout.turn_tokens or tokens, tokens), devices)
     engine.share_no_prefix()

@@ -33,6 +33,7 @@ class Action(NamedTuple):
     truncated: bool = False  # by a token limit
     tokens: Sequence[int] = ()
     logp: Sequence[float] = ()
+    out_of_room: bool = False  # it reached the limit on its context, and not only that on a turn
 
 
 @dataclasses.dataclass
@@ -67,7 +68,9 @@ class Episode:
     verdict: bool | None = None  # the verifier's, if it gave one
     end: End | None = None
     error: str | None = None  # why it was lost
+    is_templated: bool = False  # its prompt was read as it is, and so is no user's message
     truncated_turns: int = 0
+    out_of_room_turns: int = 0  # those of them that the limit on a context cut short
     input_tokens: float = 0  # the whole context of each turn, as an API would count it
     output_tokens: float = 0
     seconds: float = 0.0

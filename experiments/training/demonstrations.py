@@ -42,9 +42,15 @@ class Segment(NamedTuple):
 
     def conversation(self, turns: int | None = None) -> Conversation:
         """Up to the end of the segment, or else of that many turns."""
+        if self.episode.is_templated:
+            raise UserError(
+                "episodes on templated prompts cannot be written to a file, or taught to another "
+                "model. Give the prompts as messages."
+            )
         row, turns = self.episode.rows[self.row], self.turns.stop if turns is None else turns
         messages, later = row.conversation.messages, max(max(row.turn) + 1 - turns, 0)
-        kept = messages[: len(messages) - 2 * later]
+        starts = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        kept = messages[: starts[-later]] if later else messages
         return Conversation(kept, row.conversation.tools, self.episode.total_reward)
 
 

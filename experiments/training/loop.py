@@ -47,7 +47,7 @@ class Loop:
         steps, setup = self.context.config.plan[name], self._start(name, stage, resumed)
         baseline = np.full(1, np.nan)  # each evaluated task's result at step 0, once it is known
         if resumed:
-            like = self.state.arrays(), np.zeros(0)
+            like = self.state.array_shapes(), np.zeros(0)
             arrays, baseline = place_like(self.checkpoints.read(resumed, "memory", like), like)
             self.state = self.state.restored(arrays, name)
             del like, arrays

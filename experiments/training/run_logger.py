@@ -36,8 +36,8 @@ class RunLogger:
         self._log(row | self._alarms.see(row))
         for alarm in list(self._alarms.alarms.values())[known:]:
             _log.warning("%s: %s", "note" if alarm.kind == "mastery" else "alarm", alarm)
-        share = metrics.get("rollout/truncated_turns", metrics.get("eval/truncated_turns"))
-        if not self._has_noted_truncation and (note := truncation_note(share)):
+        start = "rollout/" if "rollout/truncated_turns" in metrics else "eval/"
+        if not self._has_noted_truncation and (note := truncation_note(metrics, start)):
             self._has_noted_truncation = True
             _log.warning("warning: at %s step %d, %s", *at, note)
 

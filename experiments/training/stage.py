@@ -41,6 +41,10 @@ class StageState:
         """What a checkpoint keeps besides `train`, under the stored format's names."""
         return {} if self.checksum is None else {"files": np.asarray(self.checksum, np.int64)}
 
+    def array_shapes(self) -> dict[str, Any]:
+        """Returns arrays like those of a checkpoint. An empty one stands for any length."""
+        return self.arrays()
+
     def weights(self) -> Any:
         """All that it keeps on the devices."""
         return self.train

@@ -11,6 +11,7 @@ from turnax.experiments.config.schema import EnvConfig
 from turnax.experiments.core import seeding
 from turnax.experiments.evaluation.evaluator import Fault
 from turnax.experiments.evaluation.metrics import NotMeasured
+from turnax.experiments.tasks.datasets.env import DatasetEnv
 from turnax.experiments.tasks.environments import EnvSpec, TextEnv, open_env_spec
 from turnax.experiments.tasks.protocol import attribute
 
@@ -70,5 +71,8 @@ class _Rewritten(gymnasium.Wrapper[str, str, str, str]):
         return self._task(prompt), info
 
     def step(self, action: str) -> Any:
-        observation, *rest = self.env.step(action)
-        return self._observation(observation), *rest
+        observation, *rest, info = self.env.step(action)
+        if isinstance(self.unwrapped, DatasetEnv):  # whose policy reads a message for each call
+            for result in info["tool_results"]:
+                result["content"] = self._observation(result["content"])
+        return self._observation(observation), *rest, info

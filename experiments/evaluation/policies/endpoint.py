@@ -16,6 +16,7 @@ from turnax.experiments.core.errors import describe
 from turnax.experiments.data.conversations import Conversation, is_trained
 from turnax.experiments.evaluation.policies.base import Agent, Policy
 from turnax.experiments.models.endpoint import Client, TooLongError
+from turnax.experiments.tasks.datasets.templated import check_only_messages
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.episode import Action
 from turnax.experiments.tasks.runner import EnvRunner
@@ -33,6 +34,8 @@ class EndpointPolicy(Policy):
 
     def agent(self, env: EnvSpec, limits: Limits, temperature: float) -> Agent:
         limit = f"rollout.max_tokens ({limits.max_tokens})"
+        if env.dataset:
+            check_only_messages(env.dataset)
 
         @functools.cache
         def warn_of_no_usage() -> None:
@@ -52,7 +55,8 @@ class EndpointPolicy(Policy):
             dropped, and asked for again with the room that a local model would have had.
             """
             episode = runner.episode
-            ask = functools.partial(self._client.ask, episode.messages, env.tools, temperature)
+            asked = episode.messages, env.tools, temperature
+            ask = functools.partial(self._client.ask, *asked, all_calls=env.dataset is not None)
             try:
                 reply, room = ask(limits.turn_tokens), limits.turn_tokens
                 if math.isnan(reply.input_tokens):
@@ -64,7 +68,9 @@ class EndpointPolicy(Policy):
                     room = int(limits.max_tokens + prefix() - reply.input_tokens)
                     reply = ask(room) if 0 < room < reply.output_tokens else reply
                 if room > 0:
-                    return Action(*reply)
+                    return Action(
+                        *reply, out_of_room=room <= reply.output_tokens < limits.turn_tokens
+                    )
                 runner.run_out_of_tokens(limit)
             except TooLongError:
                 runner.run_out_of_tokens("the endpoint's context, or rollout.max_tokens")

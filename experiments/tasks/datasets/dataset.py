@@ -35,6 +35,7 @@ class DatasetOptions:
     eval_tasks: Name | None = None
     prompt_column: Name = "prompt"
     system_prompt: Name | None = None
+    templated: bool | None = None
     encoding: Name | None = None
     tools: Name | tuple[Name, ...] = ()
     max_turns: Size = 8
@@ -62,9 +63,6 @@ class PromptDataset:
     success: RewardFunction | None
     timeout: float
     steps: int
-
-    def earlier_messages(self, start: Start) -> list[Message]:
-        return self.tasks[start.split][start.task].messages[bool(self.system_prompt) : -1]
 
     def score(self, starts: Sequence[Start], episodes: Sequence[Episode]) -> None:
         """Sets rewards and verdicts. Each function gets the whole batch at once, as in TRL."""

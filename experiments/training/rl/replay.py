@@ -39,13 +39,22 @@ class Replay(Hook):
     ) -> tuple[RLState, Batch, Metrics]:
         assert state.replay is not None
         seed, fresh = (self._context.config.seed, "rl", step), batch.episodes
-        past, metrics = self.draw(state.replay, state.train.variables, fresh.prefix, seed)
-        state = dataclasses.replace(state, replay=self.add(state.replay, fresh))
+        buffer = self._widened(state.replay)
+        past, metrics = self.draw(buffer, state.train.variables, fresh.prefix, seed)
+        state = dataclasses.replace(state, replay=self.add(buffer, fresh))
         return state, join([batch, past]), metrics
 
     def empty(self) -> Buffer:
         tokens = np.zeros((self._config.capacity, self._context.context_tokens), np.int32)
         return {"tokens": tokens, "turn": tokens - 1, "added": np.zeros((), np.int64)}
+
+    def _widened(self, buffer: Buffer) -> Buffer:
+        """A stored run's buffer may be narrower than today's contexts."""
+        if not (missing := max(self._context.context_tokens - buffer["tokens"].shape[1], 0)):
+            return buffer
+        more = [(0, 0), (0, missing)]
+        turn = np.pad(buffer["turn"], more, constant_values=-1)
+        return buffer | {"tokens": np.pad(buffer["tokens"], more), "turn": turn}
 
     def add(self, buffer: Buffer, episodes: Trajectory) -> Buffer:
         """One success from each group, so that easy tasks do not crowd out the rest."""
@@ -56,8 +65,10 @@ class Replay(Hook):
         for row, turns in zip(chosen.tokens.reshape(rows), chosen.turn.reshape(rows), strict=True):
             if (turns >= 0).any():
                 slot, added = added % len(tokens), added + 1
-                tokens[slot] = np.append(prefix, row)
-                turn[slot] = np.append(np.full(len(prefix), -1), turns)
+                end = len(prefix) + len(row)
+                tokens[slot], turn[slot] = 0, -1
+                tokens[slot, :end] = np.append(prefix, row)
+                turn[slot, len(prefix) : end] = turns
         return {"tokens": tokens, "turn": turn, "added": np.asarray(added, np.int64)}
 
     def draw(

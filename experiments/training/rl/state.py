@@ -49,6 +49,13 @@ class RLState(StageState):
             arrays["evolved"] = np.frombuffer(text.encode(), np.uint8)
         return super().arrays() | arrays
 
+    def array_shapes(self) -> dict[str, Any]:
+        """The replay buffer is as wide as `rollout.max_tokens` was, whose default may change."""
+        if self.replay is None:
+            return self.arrays()
+        narrow = {name: self.replay[name][:, :0] for name in ("tokens", "turn")}
+        return self.arrays() | {"replay": self.replay | narrow}
+
     def restored(self, arrays: dict[str, Any], stage: str) -> Self:
         head = {VALUE_HEAD: arrays[VALUE_HEAD]} if VALUE_HEAD in arrays else {}
         return dataclasses.replace(
