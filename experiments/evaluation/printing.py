@@ -24,7 +24,7 @@ def checklist_lines(result: dict[str, Any]) -> Iterator[str]:
     for own in (result, *others):
         if own is not result:
             yield f"{own['policy']} played the same tasks{evaluation_note(own)}."
-        if note := truncation_note(own["truncated_turns"]):
+        if note := truncation_note(own):
             yield f"{own['policy']}: {note}"
     table = [["", result["policy"], *(x for r in others for x in (r["policy"], "lead over it"))]]
     for area, entries in result["checklist"].items():

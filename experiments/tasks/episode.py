@@ -33,6 +33,7 @@ class Action(NamedTuple):
     truncated: bool = False  # by a token limit
     tokens: Sequence[int] = ()
     logp: Sequence[float] = ()
+    out_of_room: bool = False  # it reached the limit on its context, and not only that on a turn
 
 
 @dataclasses.dataclass
@@ -69,7 +70,9 @@ class Episode:
     error: str | None = None  # why it was lost
     hung: bool = False  # it was lost to a time limit
     is_outage: bool = False  # the environment has said that the agent is not to blame
+    is_templated: bool = False  # its prompt was read as it is, and so is no user's message
     truncated_turns: int = 0
+    out_of_room_turns: int = 0  # those of them that the limit on a context cut short
     input_tokens: float = 0  # the whole context of each turn, as an API would count it
     output_tokens: float = 0
     seconds: float = 0.0

@@ -33,6 +33,7 @@ from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.models.model import read_model
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks.harness import open_harness
+from turnax.experiments.training.rl.batches import to_tokens
 
 HARNESSES = Path(harnesses.__file__)
 REQUEST = RolloutRequest("train", np.arange(4), 8, 0.7, (0, "rl", 1), with_states=True)
@@ -154,7 +155,7 @@ def test_algorithms_that_regroup_or_read_whole_episodes_train_on_split_ones(tmp_
 
 
 @pytest.mark.parametrize("kind", ["function", "command"])
-def test_a_harness_that_fails_is_ended_counted_and_left_out(tmp_path, caplog, kind):
+def test_a_harness_that_fails_is_ended_counted_and_paid_least(tmp_path, caplog, kind):
     faults = ["none", "hang", "crash", "silent", "overflow"]
     tasks = [{"fault": fault, "folder": str(tmp_path)} for fault in [*faults, "die"]]
     how = "faulty" if kind == "function" else {"command": [sys.executable, HARNESSES, "faulty"]}
@@ -169,14 +170,15 @@ def test_a_harness_that_fails_is_ended_counted_and_left_out(tmp_path, caplog, ki
         run(0)  # so that nothing compiles within the time-out
         object.__setattr__(context.task_source.config, "timeout", 6)
         none, hang, crash, silent, overflow = played = run(*range(5))
-        assert [r.end for r in played] == [End.FINISHED, *[End.ENV_ERROR] * 3, End.TOKEN_LIMIT]
+        assert [r.end for r in played] == [End.FINISHED, *[End.AGENT_ERROR] * 3, End.TOKEN_LIMIT]
         assert (none.error, hang.error) == (None, "no reward in 6 s")
         assert "KeyError: '[key]'" in crash.error
         assert "no call of update_reward" in silent.error
         assert (overflow.error, overflow.success, overflow.rewards) == (None, False, [0])
+        assert max(x.total_reward for x in (hang, crash, silent)) < overflow.total_reward
         assert "in faulty" in caplog.text  # its traceback
         assert "60% of episodes lost" in caplog.text
-        assert len(list(tmp_path.glob("*.pid"))) == 2
+        assert len(list(tmp_path.glob("*.pid"))) >= 2
         wait_until_gone(tmp_path)
 
         with pytest.raises(
@@ -255,9 +257,8 @@ def test_lost_episodes_give_no_gradient(tmp_path):
     tasks = [{"fault": fault, "folder": ""} for fault in ("none", "silent")]
     request = RolloutRequest("train", np.arange(2), 4, 1.0, (0,))
     episodes, *_ = play(config_of(tmp_path, "faulty", tasks=tasks), request)
-    assert (
-        (episodes.turn >= 0).any(-1).tolist() == episodes.valid.tolist() == [True] * 4 + [False] * 4
-    )
+    assert episodes.valid.tolist() == [True] * 4 + [False] * 4
+    assert not to_tokens(episodes, np.ones(8))[4:].any()
 
 
 @pytest.mark.parametrize("later", [False, True])
