@@ -1,11 +1,15 @@
 """Users' own code, named as `FILE.py:NAME`."""
 
+import atexit
 import functools
 import hashlib
 import importlib.util
 import inspect
+import multiprocessing.util
 import pkgutil
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -72,15 +76,52 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 @functools.cache
 def _module(path: Path, modified: int) -> ModuleType:
-    name = f"turnax_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    """Runs the file under a name of its own, which no other file or installed module has."""
+    version = bytes(path) + str(modified).encode()
+    name = f"turnax_plugin_{hashlib.sha256(version).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that the file can import its neighbours
     try:
+        source = path.read_bytes()
+        _offer_to_workers(name, path, source)
         # Not from a .pyc, which misses an edit of the same length within the same second.
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except USER_CODE_ERRORS as error:
         raise UserError(f"running {path} failed: {describe(error)}") from error
     return module
+
+
+def _offer_to_workers(name: str, path: Path, source: bytes) -> None:
+    """Makes the name importable in spawned processes, which unpickle the file's functions by it.
+
+    They inherit `sys.path`. The stub there holds the source, so a later edit does not reach them.
+    """
+    folder = _stub_folder()
+    stub = f"__file__ = {str(path)!a}\nexec(compile({source!a}, __file__, 'exec'))\n"
+    (folder / f"{name}.py").write_text(stub, encoding="ascii")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    if path.stem in sys.stdlib_module_names:
+        _start_workers_with_safe_path()
+
+
+@functools.cache
+def _stub_folder() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="turnax-plugins-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@functools.cache
+def _start_workers_with_safe_path() -> None:
+    """Keeps a plug-in such as `math.py` from replacing that module while a worker starts.
+
+    Workers start as `python -c`, which looks in the current folder first unless it is given -P.
+    multiprocessing has no public way to pass a flag.
+    """
+    util: Any = multiprocessing.util
+    flags = util._args_from_interpreter_flags
+    util._args_from_interpreter_flags = lambda: [*flags(), "-P"]
