@@ -3,14 +3,13 @@
 This contains a tool's mistakes. It is no defence against a tool that was written to do harm.
 """
 
-import asyncio
-import ctypes
 import dataclasses
 import enum
 import inspect
 import math
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -18,8 +17,11 @@ from typing import Any, TypeVar
 import numpy as np
 import pydantic
 
+from turnax.envs.kit.event_loop import OverdueError, StrandedError, interrupt, run_at_once
+
 T = TypeVar("T")
 CUT = "…"
+_HAND_OVER_SECONDS = 1.0  # the least that a thread has to pass on the result of an async call
 
 
 class InfrastructureError(Exception):
@@ -30,8 +32,16 @@ class HungError(Exception):
     pass
 
 
+class _Worker(threading.Thread):
+    """The thread of one call, with the time at which the call is given up."""
+
+    def __init__(self, work: Callable[[], None], seconds: float) -> None:
+        super().__init__(target=work, daemon=True)
+        self.deadline = time.monotonic() + seconds
+
+
 def within(seconds: float, function: Callable[[], T]) -> T:
-    """Raises what the function does, or else `HungError`."""
+    """Returns what the function does on a thread of its own, or raises `HungError` in time."""
     result: Future[T] = Future()
 
     def work() -> None:
@@ -42,18 +52,32 @@ def within(seconds: float, function: Callable[[], T]) -> T:
         except BaseException as error:  # sys.exit() in a tool must not end the run
             result.set_exception(RuntimeError(f"the tool exited with {error!r}"))
 
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    if wait([result], seconds).done:
-        return result.result()
-    # A busy loop would slow every other episode. This ends it at its next line of Python.
-    stop = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(*stop)
+    worker = _Worker(work, seconds)
+    worker.start()
+    while (left := worker.deadline - time.monotonic()) > 0:
+        if wait([result], min(left, seconds)).done:
+            return result.result()
+    interrupt(worker, SystemExit)  # a busy loop would slow every other episode
     raise HungError
 
 
 def awaited(result: Any) -> Any:
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    """Returns the value of a call made under `within`, which runs on the event loop if async."""
+    if not inspect.isawaitable(result):
+        return result
+    worker = threading.current_thread()
+    assert isinstance(worker, _Worker)
+    # The loop keeps the time meanwhile, since it knows how long other calls made this one wait.
+    left = worker.deadline - time.monotonic()
+    worker.deadline = math.inf
+    try:
+        return run_at_once([result], left)[0].result()
+    except OverdueError:
+        raise HungError from None
+    except StrandedError as error:
+        raise InfrastructureError(str(error)) from None
+    finally:
+        worker.deadline = time.monotonic() + max(left, _HAND_OVER_SECONDS)
 
 
 def plain(value: Any, limit: float = math.inf) -> Any:

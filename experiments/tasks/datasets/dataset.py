@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import reprlib
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,25 +10,22 @@ from typing import Self
 from pydantic import model_validator
 from pydantic.dataclasses import dataclass
 
-from turnax.envs.kit.tools import Tool, tool
+from turnax.envs.kit.tools import Tool
 from turnax.envs.options import RULES
-from turnax.envs.turns import parse_turn
 from turnax.experiments.config.schema import Name, Number, Positive, Size
-from turnax.experiments.core.errors import USER_CODE_ERRORS, UserError, describe
-from turnax.experiments.core.plugins import load_function
-from turnax.experiments.models.template import Message, tool_call
-from turnax.experiments.tasks.datasets.functions import Completion, RewardFunction, Score
+from turnax.experiments.core.errors import UserError
+from turnax.experiments.models.template import Message
+from turnax.experiments.tasks.datasets.completions import completion_of, trial_completion
 from turnax.experiments.tasks.datasets.rows import Row, read_prompts
-from turnax.experiments.tasks.episode import NO_REWARD, Episode, Start
+from turnax.experiments.tasks.datasets.scoring import Scorer
+from turnax.experiments.tasks.datasets.tools import load_tool
+from turnax.experiments.tasks.episode import Episode, Start
 from turnax.experiments.tasks.pools import HELD_OUT, split_by_content, split_tasks, without_overlap
-from turnax.experiments.tasks.time_limits import time_limit
-
-_TRIAL = "I do not know."  # the completion on which each function is tried before training
 
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class DatasetOptions:
-    reward: Name | tuple[Name, ...]
+    reward: Name | tuple[Name, ...] = ()
     reward_weights: tuple[Number, ...] | None = None
     success: Name | None = None
     eval_tasks: Name | None = None
@@ -43,8 +39,7 @@ class DatasetOptions:
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not (count := len(_listed(self.reward))):
-            raise ValueError("reward must name a function")
+        count = len(_listed(self.reward))
         if self.reward_weights is not None and len(self.reward_weights) != count:
             raise ValueError(f"reward_weights needs a number for each of the {count} rewards")
         return self
@@ -58,102 +53,33 @@ class PromptDataset:
     system_prompt: str  # if all rows have the same
     has_own_systems: bool
     tools: dict[str, Tool]
-    rewards: dict[str, tuple[RewardFunction, float]]  # with their weights, by the metric's name
-    success: RewardFunction | None
-    timeout: float
-    steps: int
+    scorer: Scorer
+
+    @property
+    def success(self) -> str | None:
+        """The name of its verifier, if it has one."""
+        return self.options.success
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether it has a reward or a verifier, without which evaluation would mean nothing."""
+        return bool(self.options.reward or self.options.success)
 
     def earlier_messages(self, start: Start) -> list[Message]:
         return self.tasks[start.split][start.task].messages[bool(self.system_prompt) : -1]
 
     def score(self, starts: Sequence[Start], episodes: Sequence[Episode]) -> None:
-        """Sets rewards and verdicts. Each function gets the whole batch at once, as in TRL."""
-        pairs = [(s, e) for s, e in zip(starts, episodes, strict=True) if e.rewards and not e.error]
-        if not pairs:
-            return
-        batch = [self._completion(self.tasks[s.split][s.task], e) for s, e in pairs]
-        step, episodes = pairs[0][0].step, [episode for _, episode in pairs]
-        terms: list[list[float]] = [[] for _ in episodes]
-        for name, (function, weight) in self.rewards.items():
-            scores = self._scores(function, batch, step, episodes)
-            for episode, score, own in zip(episodes, scores, terms, strict=True):
-                episode.metrics |= {f"reward/{name}/{key}": x for key, x in score.metrics.items()}
-                if score.value is not None:
-                    episode.metrics[f"reward/{name}"] = score.value
-                    own.append(weight * score.value)
-        for episode, own in zip(episodes, terms, strict=True):
-            episode.rewards[-1] = sum(own)
-            if not (own or episode.error):
-                episode.lose(NO_REWARD)
-        if self.success:
-            verdicts = self._scores(self.success, batch, step, episodes)
-            for episode, (verdict, _) in zip(episodes, verdicts, strict=True):
-                episode.verdict = _verdict(self.success, verdict)
-                if verdict is None and not episode.error:
-                    episode.lose(f"{NO_REWARD}: {self.success.name} gave None")
-
-    def try_functions(self) -> None:
-        """On the first row of each split."""
-        functions = [function for function, _ in self.rewards.values()]
-        said = [{"role": "assistant", "content": _TRIAL}]
-        for row, function in (
-            (x[0], f) for x in self.tasks.values() for f in [*functions, self.success] if f
-        ):
-            try:
-                (score,) = self._call(function, [Completion(row, _TRIAL, said, [0] * 4)], 0)
-            except UserError:
-                raise
-            except USER_CODE_ERRORS as error:
-                raise UserError(
-                    f"{function.name} fails on {row.where}, with the completion {_TRIAL!r}: "
-                    f"{describe(error)}. It was given the completion as "
-                    f"{'text' if isinstance(row.prompt, str) else 'messages'}, like the prompt, "
-                    f"and the columns {reprlib.repr(row.columns)}."
-                ) from error
-            if function is self.success:
-                _verdict(function, score.value)
-
-    def _call(self, function: RewardFunction, batch: list[Completion], step: int) -> list[Score]:
-        with time_limit(function.name, "scoring", self.timeout):
-            return function(batch, step, self.steps)
-
-    def _scores(
-        self, function: RewardFunction, batch: list[Completion], step: int, episodes: list[Episode]
-    ) -> list[Score]:
-        """If the function raises, it gets one at a time, and only those that fail are lost."""
-        try:
-            return self._call(function, batch, step)
-        except UserError:
-            raise
-        except USER_CODE_ERRORS as error:
-            if len(batch) == 1 or isinstance(error, TimeoutError):
-                for episode in episodes:
-                    episode.lose(f"{describe(error)}, in {function.name}")
-                return [Score(None, {})] * len(batch)
-        pairs = zip(batch, episodes, strict=True)
-        return [self._scores(function, [one], step, [episode])[0] for one, episode in pairs]
-
-    def _completion(self, row: Row, episode: Episode) -> Completion:
-        texts = episode.texts[1:-1]
-        turns = zip(texts[::2], episode.tool_messages, strict=True)
-        messages = [x for text, results in turns for x in (self._said(text), *results)]
-        ids = [
-            token for x in episode.rows for token, t in zip(x.tokens, x.turn, strict=True) if t >= 0
-        ]
-        # An endpoint gives only a count, and a script not even that.
-        count = (
-            episode.output_tokens
-            if episode.output_tokens >= 0
-            else len("".join(texts[::2]).split())
-        )
-        return Completion(row, "\n".join(texts), messages, ids or [0] * int(count))
-
-    def _said(self, text: str) -> Message:
-        turn = parse_turn(text, self.tools)
-        if not turn.calls:
-            return {"role": "assistant", "content": text}
-        calls = [tool_call(call.name, call.arguments) for call in turn.calls]
-        return {"role": "assistant", "content": turn.content, "tool_calls": calls}
+        """Sets the rewards and verdicts of episodes that have ended."""
+        played, batch = [], []
+        for start, episode in zip(starts, episodes, strict=True):
+            episode.verdict = None
+            if episode.rewards and not episode.error:
+                played.append(episode)
+                batch.append(
+                    completion_of(self.tasks[start.split][start.task], episode, self.tools)
+                )
+        if played:
+            self.scorer.score(played, batch, starts[0].step)
 
 
 def open_dataset(path: Path, options: DatasetOptions, timeout: float, steps: int) -> PromptDataset:
@@ -170,24 +96,21 @@ def open_dataset(path: Path, options: DatasetOptions, timeout: float, steps: int
     systems = {first["content"] if first["role"] == "system" else None for first in firsts}
     shared = "" if len(systems) > 1 else next(iter(systems)) or ""
 
-    rewards: dict[str, tuple[RewardFunction, float]] = {}
-    for i, function in enumerate(map(RewardFunction.load, _listed(options.reward))):
-        name = f"{function.name}_{i + 1}" if function.name in rewards else function.name
-        rewards[name] = function, options.reward_weights[i] if options.reward_weights else 1.0
-    dataset = PromptDataset(
+    tasks = {split: [rows[split][i] for i in ids[split]] for split in ids}
+    tools = {own.interface.name: own for own in map(load_tool, _listed(options.tools))}
+    rewards = _listed(options.reward)
+    weights = options.reward_weights or [1.0] * len(rewards)
+    scorer = Scorer(list(zip(rewards, weights, strict=True)), options.success, timeout, steps)
+    scorer.try_functions([trial_completion(own[0], tools) for own in tasks.values()])
+    return PromptDataset(
         options=options,
-        tasks={split: [rows[split][i] for i in ids[split]] for split in ids},
+        tasks=tasks,
         held_out=held_out,
         system_prompt=shared,
         has_own_systems=not shared and systems != {None},
-        tools={own.interface.name: own for own in map(_tool, _listed(options.tools))},
-        rewards=rewards,
-        success=RewardFunction.load(options.success) if options.success else None,
-        timeout=timeout,
-        steps=steps,
+        tools=tools,
+        scorer=scorer,
     )
-    dataset.try_functions()
-    return dataset
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:
@@ -208,16 +131,3 @@ def _content(row: Row) -> str:
     """Prompts that differ only in their system message or in white space are one task."""
     texts = [x["content"] for x in row.messages if x["role"] != "system"]
     return json.dumps([unicodedata.normalize("NFC", text).split() for text in texts])
-
-
-def _tool(spec: str) -> Tool:
-    try:
-        return tool(load_function(spec), effect="write")  # type: ignore[no-any-return]
-    except (TypeError, ValueError, NameError) as error:
-        raise UserError(f"env.tools: {error}") from None
-
-
-def _verdict(function: RewardFunction, value: float | None) -> bool:
-    if value not in (None, 0, 1):
-        raise UserError(f"env.success: {function.name} must give True or False, and gave {value}")
-    return bool(value)

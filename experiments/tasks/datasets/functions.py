@@ -3,29 +3,22 @@
 import collections
 import copy
 import dataclasses
+import functools
 import inspect
 import math
 import numbers
 import reprlib
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnax.algos.trajectory import LARGEST_REWARD
-from turnax.envs.kit.sandbox import awaited
 from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.core.plugins import load_function, parameters
-from turnax.experiments.models.template import Message
+from turnax.experiments.tasks.datasets.completions import Completion
 from turnax.experiments.tasks.datasets.rows import Row
 
 _VERL = "data_source", "solution_str", "ground_truth", "extra_info"
-
-
-class Completion(NamedTuple):
-    row: Row
-    text: str  # the agent's turns and any tool results between them
-    messages: list[Message]
-    ids: list[int]
 
 
 class Score(NamedTuple):
@@ -42,22 +35,45 @@ class RewardFunction:
     def load(cls, spec: str) -> "RewardFunction":
         return cls(spec.rpartition(":")[2], load_function(spec))
 
-    def __call__(self, batch: Sequence[Completion], step: int, steps: int) -> list[Score]:
-        """A `UserError` says that the function does not fit the data. Others are its own."""
-        named, logged = parameters(self.function), collections.defaultdict(list)
-        if "solution_strs" in named:
+    @functools.cached_property
+    def takes_batches(self) -> bool:
+        """If not, it is called once for each completion, as verl calls `compute_score`."""
+        return "solution_strs" in parameters(self.function) or not self._is_verls
+
+    def __call__(
+        self, batch: Sequence[Completion], step: int, steps: int
+    ) -> list[Score] | Awaitable[list[Score]]:
+        """Makes one call. A `UserError` says that the function does not fit the data."""
+        logged = collections.defaultdict[str, list[float]](list)
+        result = self._call(self._inputs(batch, step, steps, logged), batch[0].row)
+
+        async def when_ready() -> list[Score]:
+            return self._scores(await result, len(batch), logged)
+
+        if inspect.isawaitable(result):
+            return when_ready()
+        return self._scores(result, len(batch), logged)
+
+    def _inputs(
+        self, batch: Sequence[Completion], step: int, steps: int, logged: dict[str, list[float]]
+    ) -> dict[str, Any]:
+        if not self.takes_batches:
+            (one,) = batch
+            return self._verl_inputs(one)
+        if "solution_strs" in parameters(self.function):
             each = [self._verl_inputs(one) for one in batch]
-            results = self._call({f"{x}s": [own[x] for own in each] for x in _VERL}, batch[0].row)
-        elif self._is_verls:
-            results = [self._call(self._verl_inputs(one), one.row) for one in batch]
-        else:
-            state = types.SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps)
-            hooks = {"trainer_state": state, "log_extra": lambda *_, **__: None}
-            hooks["log_metric"] = lambda name, value: logged[name].append(float(value))
-            results = self._call(_trl_inputs(batch) | hooks, batch[0].row)
+            return {f"{name}s": [own[name] for own in each] for name in _VERL}
+        return _trl_inputs(batch) | {
+            "trainer_state": types.SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps),
+            "log_extra": lambda *_, **__: None,
+            "log_metric": lambda name, value: logged[name].append(float(value)),
+        }
+
+    def _scores(self, result: Any, count: int, logged: dict[str, list[float]]) -> list[Score]:
+        results = result if self.takes_batches else [result]
         results = results.tolist() if hasattr(results, "tolist") else results
-        if not (isinstance(results, list | tuple) and len(results) == len(batch)):
-            wanted = f"a list with a number for each of its {len(batch)} completions"
+        if not (isinstance(results, list | tuple) and len(results) == count):
+            wanted = f"a list with a number for each of its {count} completions"
             raise UserError(f"{self.name} must return {wanted}, not {reprlib.repr(results)}")
         shared = {str(name): sum(values) / len(values) for name, values in logged.items()}
         return [self._score(result, shared) for result in results]
@@ -77,14 +93,16 @@ class RewardFunction:
         )
         if truth is None and not (isinstance(model, dict) and "ground_truth" in model):
             raise UserError(f"{one.row.where} has no reward_model.ground_truth for {self.name}")
-        turns = {"num_turns": len(one.messages) + 1}
-        extra = {"extra_info": turns | (columns.get("extra_info") or {})}
-        inputs = {"data_source": columns.get("data_source"), "solution_str": one.text} | extra
-        inputs["ground_truth"] = truth
+        inputs = {
+            "data_source": columns.get("data_source"),
+            "solution_str": one.decoded,
+            "ground_truth": truth,
+            "extra_info": (columns.get("extra_info") or {}) | _added_by_verl(one),
+        }
         # The functions for single datasets take these two first, under names of their own.
         first = list(parameters(self.function))[:2]
         if first and first[0].removesuffix("s") not in _VERL:
-            inputs |= dict(zip(first, (one.text, truth), strict=False))
+            inputs |= dict(zip(first, (one.decoded, truth), strict=False))
         return inputs
 
     def _call(self, inputs: Mapping[str, Any], row: Row) -> Any:
@@ -95,7 +113,7 @@ class RewardFunction:
                 f"{self.name} takes {name!r}, and {row.where} has no such column. {hint}"
             )
         takes_all = any(x.kind == x.VAR_KEYWORD for x in every.values())
-        return awaited(self.function(**{x: inputs[x] for x in inputs if takes_all or x in named}))
+        return self.function(**{x: inputs[x] for x in inputs if takes_all or x in named})
 
     def _score(self, result: Any, metrics: dict[str, float]) -> Score:
         if isinstance(result, Mapping) and "score" in result:
@@ -113,6 +131,13 @@ class RewardFunction:
 
 def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _added_by_verl(one: Completion) -> dict[str, Any]:
+    """The keys that verl's agent loops put in `extra_info`. No tool or user gives rewards here."""
+    turns = sum(message["role"] == "assistant" for message in one.messages)
+    added = {"num_turns": 2 * turns, "rollout_reward_scores": {}}  # each turn and its prompt
+    return added | {"turn_scores": [], "tool_rewards": []} if one.has_tools else added
 
 
 def _trl_inputs(batch: Sequence[Completion]) -> dict[str, Any]:

@@ -4,14 +4,19 @@ import ast
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 from turnax.experiments.data.csv_table import read_table
 
 _NESTED = "reward_model", "extra_info"  # verl's columns that hold objects
-_INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,17}|[1-9]\d{0,2}(?:,\d{3}){1,5})")
-_DECIMAL = re.compile(rf"{_INTEGER.pattern}(?:\.\d+)?(?:[eE][-+]?\d+)?")
+_INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,17}|[1-9]\d{0,2}(?:,\d{3}){1,5})")
+_DECIMAL = re.compile(
+    rf"(?:{_INTEGER.pattern}(?:\.\d*)?|[-+]?\.\d+)(?:e[-+]?\d+)?|[-+]?inf(?:inity)?", re.IGNORECASE
+)
+# What pandas, and so `datasets`, reads as a missing value.
+_MISSING = re.compile(r"|-?nan|#?n/?a|#n/a n/a|<na>|null|none|-?1\.#(?:ind|qnan)", re.IGNORECASE)
 
 
 class _Cell:
@@ -66,18 +71,33 @@ def table_rows(path: Path, prompt: str, encoding: str | None) -> list[tuple[str,
 
 
 def _typed(name: str, cells: list[str]) -> list[Any]:
-    """A column of numbers or of truth values gets that type, as it does in `datasets`."""
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    read: Any = str
+    """A column of numbers or of truth values gets that type, as it does in `datasets`.
+
+    In such a column `NaN` or `n/a` is a missing value. In a column of text it may be the answer.
+    """
+    present = [cell.strip() for cell in cells if not _is_missing(cell)]
+    if read := _reader(name, present):
+        return [None if _is_missing(cell) else read(cell) for cell in cells]
+    return [cell if cell.strip() else None for cell in cells]
+
+
+def _reader(name: str, present: list[str]) -> Callable[[str], Any] | None:
+    """Returns what reads a cell of this column, or None if the column is text."""
     if name in _NESTED:
-        read = decoded
-    elif name.endswith("ground_truth"):  # verl's functions need text
-        read = str
-    elif all(map(_DECIMAL.fullmatch, filled)):
-        read = _Integer if all(map(_INTEGER.fullmatch, filled)) else _Float
-    elif all(cell.lower() in ("true", "false") for cell in filled):
-        return [cell.strip().lower() == "true" if cell.strip() else None for cell in cells]
-    return [read(cell) if cell.strip() else None for cell in cells]
+        return decoded
+    if not present or name.endswith("ground_truth"):  # verl's functions need text
+        return None
+    if all(map(_INTEGER.fullmatch, present)):
+        return _Integer
+    if all(map(_DECIMAL.fullmatch, present)):
+        return _Float
+    if all(cell.lower() in ("true", "false") for cell in present):
+        return lambda cell: cell.strip().lower() == "true"
+    return None
+
+
+def _is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell.strip()))
 
 
 def decoded(text: str) -> Any:

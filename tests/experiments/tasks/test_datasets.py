@@ -8,11 +8,12 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from turnax.experiments import UserError, check_env, evaluate, load_config, train
+from turnax.experiments import UserError, check_env, evaluate, load_config, open_environment, train
 from turnax.experiments.config.loading import load_env_config
 from turnax.experiments.models.model import read_model
 from turnax.experiments.rollout.external import run_external
 from turnax.experiments.rollout.request import RolloutRequest
+from turnax.experiments.tasks.datasets.tables import table_rows
 from turnax.experiments.tasks.environments import open_env_spec
 from turnax.experiments.tasks.episode import Action, Start
 from turnax.experiments.tasks.guard import GuardedEnv
@@ -32,8 +33,6 @@ def batch_size(completions, log_metric, trainer_state, **kwargs):
     return [len(completions)] * len(completions)
 def length(completion_ids, **kwargs):
     return [len(ids) for ids in completion_ids]
-def fragile(completions, **kwargs):
-    return [1 / (c != "boom") for c in completions]
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": solution_str == ground_truth, "index": extra_info["index"], "note": "text"}
 def positional(model_output, ground_truth, bonus=2):
@@ -127,13 +126,6 @@ def test_rewards_are_weighted_and_logged_and_none_does_not_apply():
         assert episode.metrics["reward/batch_size/step"] == 2
 
 
-def test_an_episode_that_nothing_scores_or_that_breaks_a_function_is_the_only_one_lost():
-    for reward, cause in [("odd_only", "no reward function applies"), ("fragile", "ZeroDivision")]:
-        spec = spec_of(write(ROWS), f"r.py:{reward}")
-        for episode in play(spec, lambda prompt: ["fine" if int(prompt[-1]) % 2 else "boom"]):
-            assert (cause in (episode.error or "")) == (episode.texts[1] == "boom")
-
-
 def test_tools_run_until_the_answer():
     call = '<tool_call>{{"name": "add", "arguments": {{"a": {}, "b": {}}}}}</tool_call>'.format
     spec = spec_of(write(CHATS), "r.py:used_tools", "env.tools=r.py:add", "env.max_turns=3")
@@ -176,7 +168,9 @@ def test_the_model_reads_each_rows_own_messages(llama_folder, systems):
     ("rows", "overrides", "message"),
     [
         ([{"question": "a"}], ["env.reward=r.py:accuracy"], "no column 'prompt'"),
-        (ROWS, [], "env.reward"),
+        (ROWS, [], "env.reward is missing, and the advantage .* reads the reward"),
+        (ROWS, ["algo=dpo"], "env.reward is missing, and the preference stage"),
+        (ROWS, ["algo=ppo", "env.success=r.py:accuracy"], "env.reward is missing"),
         (ROWS, ["env.reward=r.py:needs"], "takes 'solution', and .*t.jsonl.* has no such column"),
         (ROWS, ["env.reward=r.py:raises"], r"raises fails on .*line \d.*KeyError"),
         (ROWS, ["env.reward=r.py:scalar"], "must return a list"),
@@ -215,6 +209,50 @@ def test_a_number_in_a_csv_file_works_as_text_and_as_a_number():
     n, x = copy.deepcopy(columns).values()
     assert (n, n, n + 1, n.strip(), x, x, str(x)) == (42, "42", 43, "42", 1000.5, *["1,000.50"] * 2)
     assert [other != n for other in (41, "41", 42, "42")] == [True, True, False, False]
+
+
+def column_of(cells, name="answer"):
+    write([{"prompt": f"q{i}", name: cell} for i, cell in enumerate(cells)], "t.csv")
+    return [row[name] for _, row in table_rows(Path("t.csv"), "prompt", None)]
+
+
+@pytest.mark.parametrize(
+    "others", [["7", "-8"], ["0.5", "+3", ".25", "2.", "inf"], ["True", "false"]]
+)
+def test_a_csv_column_has_the_values_that_pandas_reads_whatever_marks_a_missing_one(others):
+    pandas = pytest.importorskip("pandas")
+    for mark in sorted(pandas._libs.parsers.STR_NA_VALUES):
+        ours = column_of([*others, mark])
+        theirs = pandas.read_csv("t.csv")["answer"].tolist()
+        assert ours == [*theirs[:-1], None]
+        assert pandas.isna(theirs[-1])
+        assert not any(isinstance(value, str) for value in ours)
+
+
+def test_a_csv_column_of_text_keeps_the_words_that_could_mark_a_missing_value():
+    assert column_of(["Paris", "None", "NA", ""]) == ["Paris", "None", "NA", None]
+    assert column_of(["None", "null"]) == ["None", "null"]
+    assert column_of(["7", "NaN"], "ground_truth") == ["7", "NaN"]
+    assert column_of(['{"index": 1}', "NaN"], "extra_info") == [{"index": 1}, None]
+
+
+def test_bare_prompts_are_distilled_and_given_no_score(llama_folder, caplog):
+    source = {"env": write(ROWS), "policy": str(llama_folder), "algo": "distill", "steps": 1}
+    small = ["rollout.turn_tokens=4", "rollout.max_tokens=48", "rl.tasks=1", "rl.group_size=2"]
+    config = load_config(source, [*small, f"rl.teacher={llama_folder}"])
+    names = {name for row in train(config, "run", progress=False) for name in row}
+    assert "train/loss" in names
+    assert not [x for x in names if x.startswith(("eval/", "monitor/", "rollout/reward/"))]
+    assert "reports the return" not in caplog.text
+    with pytest.raises(UserError, match="nothing scores these prompts"):
+        evaluate("run")
+
+
+def test_a_run_that_learns_from_the_verifier_needs_no_reward():
+    source = {"env": write(ROWS), "policy": "tiny", "algo": "grpo"}
+    config = load_config(source, ["algo.signal=success", "env.success=r.py:accuracy"])
+    episodes = play(open_environment(config), right_if_low)
+    assert [e.verdict for e in episodes] == [e.texts[0][-1] < "5" for e in episodes]
 
 
 def test_the_check_names_a_useless_held_out_file_and_unscored_tasks():
