@@ -120,7 +120,9 @@ def _listed(names: str | Sequence[str]) -> Sequence[str]:
 def _rows(path: Path, options: DatasetOptions) -> list[Row]:
     """`env.system_prompt` goes before each prompt that has none."""
     rows = read_prompts(path, options.prompt_column, options.encoding)
-    system = [{"role": "system", "content": options.system_prompt}] * bool(options.system_prompt)
+    if not options.system_prompt:
+        return rows
+    system = [{"role": "system", "content": options.system_prompt}]
     return [
         row if row.messages[0]["role"] == "system" else row._replace(messages=system + row.messages)
         for row in rows
