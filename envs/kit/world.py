@@ -34,7 +34,9 @@ class World:
         """To a copy in memory, from which SQL cannot reach any file."""
         if self.database is None:
             raise ValueError("this environment has no database")
-        db, deadline = sqlite3.connect(":memory:"), time.monotonic() + seconds
+        deadline = time.monotonic() + seconds
+        # An async tool uses it on the event loop's thread.
+        db = sqlite3.connect(":memory:", check_same_thread=False)
         db.deserialize(self.database)
         db.row_factory = sqlite3.Row
         db.execute("PRAGMA foreign_keys = ON")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from turnax.experiments.core.buckets import taking_urls
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import finite, open_text
 from turnax.experiments.core.redaction import HIDDEN, masked
 from turnax.experiments.data.conversations import check_new_file, write_records
@@ -20,7 +21,7 @@ from turnax.experiments.evaluation.target import EvalTarget, PolicyRef
 from turnax.experiments.rollout.failures import failure_shares, fitting_signal
 from turnax.experiments.runs import evaluations
 from turnax.experiments.runs.sources import changed, find_sources
-from turnax.experiments.tasks.sources import evaluated_on
+from turnax.experiments.tasks.sources import evaluated_on, is_scored
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ def evaluate(
     """
     target = EvalTarget(run, config, overrides)
     settings, source = target.config, target.task_source
+    if not is_scored(source):
+        raise UserError("nothing scores these prompts. Set env.success or env.reward.")
     areas = {*settings.checklist.areas, *gated_areas(settings), *(["success"] if against else [])}
     if record:
         check_new_file(Path(record))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from turnax.algos.trajectory import End
 from turnax.experiments.data.conversations import Conversation
+from turnax.experiments.models.model import Model
 from turnax.experiments.models.template import Message
 
 PROMPT_TOO_LONG = "a prompt that does not fit "  # an episode's error, followed by the limit
@@ -63,6 +64,9 @@ class Episode:
     states: list[Hashable] = dataclasses.field(default_factory=list)  # in which each turn began
     rewards: list[float] = dataclasses.field(default_factory=list)  # one for each turn
     tool_messages: list[list[Message]] = dataclasses.field(default_factory=list)  # a dataset's
+    # Of a local model: the tokens of each turn and of the observation after it, and that model.
+    turn_tokens: list[list[int]] = dataclasses.field(default_factory=list)
+    model: Model | None = dataclasses.field(default=None, repr=False, compare=False)
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     verdict: bool | None = None  # the verifier's, if it gave one
     end: End | None = None

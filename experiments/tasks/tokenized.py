@@ -97,7 +97,10 @@ class TokenRunner(EnvRunner):
 
     def reset(self, start: Start) -> Self:
         self._turns: list[list[int]] = []  # the tokens of each, and of the observation after it
-        if super().reset(start).episode.error is None:
+        episode = super().reset(start).episode
+        episode.turn_tokens = self._turns
+        episode.model = self._tokenized.model
+        if episode.error is None:
             self._begin_row()
         return self.run(map(self.action, start.history))
 

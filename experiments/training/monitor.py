@@ -15,13 +15,14 @@ from turnax.experiments.evaluation.metrics import lost_counts, pass_at_k_metrics
 from turnax.experiments.rollout.outcomes import Outcomes, outcomes_of
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.runs.checkpoints import Position
+from turnax.experiments.tasks.sources import is_scored
 from turnax.experiments.training.context import TrainContext
 
 
 def is_due(context: TrainContext, stage: str, step: int) -> bool:
     """The next stage's step 0 shows where a warm start ended, so that needs none of its own."""
     config = context.config
-    if config.task_source is None or stage == "judge":
+    if not is_scored(context.task_source) or stage == "judge":
         return False
     if stage == "sft" and stage != list(config.plan)[-1]:
         return False

@@ -84,7 +84,9 @@ def _invalid_schemas(env_spec: EnvSpec) -> Iterator[str]:
 def _notes(env_spec: EnvSpec, env: TextEnv) -> Iterator[str]:
     if "expert" not in env_spec.demonstrators:
         yield "with no demonstrator named 'expert', little is known of baselines and leaks"
-    if env_spec.has_success is False:
+    if env_spec.dataset and not env_spec.dataset.is_scored:
+        yield "with no env.reward and no env.success, it can be distilled on but not evaluated"
+    elif env_spec.has_success is False:
         yield "it has no notion of success, so evaluation reports its return"
     if env_spec.no_training:
         yield f"training is refused: {env_spec.no_training}"

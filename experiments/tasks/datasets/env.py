@@ -3,11 +3,11 @@
 from typing import Any
 
 from turnax.envs.kit.faults import Faults
-from turnax.envs.kit.session import Rules, Session, ToolCall
+from turnax.envs.kit.session import Rules, Session
 from turnax.envs.kit.world import World
 from turnax.envs.text_env import BaseEnv
-from turnax.envs.turns import parse_turn
 from turnax.experiments.tasks.datasets.dataset import PromptDataset
+from turnax.experiments.tasks.datasets.tools import read_turn, result_message, result_text
 
 
 class DatasetEnv(BaseEnv):
@@ -32,18 +32,11 @@ class DatasetEnv(BaseEnv):
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """A turn that calls no tool is the answer."""
-        calls = parse_turn(action, self._rules.tools).calls
+        calls = read_turn(action, self._rules.tools).calls
         results = [self._session.call(call.name, call.arguments) for call in calls]
         made = self._session.calls
         metrics = {"calls": len(made), "failed_calls": sum(bool(call.error) for call in made)}
         info: dict[str, Any] = {"metrics": metrics} if self.tools else {}
         info |= {"success": False} if self.has_success else {}
-        info["tool_messages"] = list(map(_as_trl_has_it, results))
-        return "\n".join(call.text for call in results), 0.0, not calls, False, info
-
-
-def _as_trl_has_it(call: ToolCall) -> dict[str, Any]:
-    """For reward functions. A list stays a list, and any other result is Python's text of it."""
-    result = {"error": call.text.removeprefix("error: ")} if call.error else call.result
-    content = result if isinstance(result, list) else str(result)
-    return {"role": "tool", "name": call.name, "content": content}
+        info["tool_messages"] = list(map(result_message, results))
+        return "\n".join(map(result_text, results)), 0.0, not calls, False, info

@@ -8,6 +8,7 @@ from turnax.experiments.core.metrics import Metrics, mean, prefixed
 from turnax.experiments.rollout.failures import failure_shares
 from turnax.experiments.rollout.outcomes import outcomes_of, summarise
 from turnax.experiments.runs.episodes import EpisodeGroups
+from turnax.experiments.tasks.sources import is_scored
 from turnax.experiments.training.context import TrainContext
 from turnax.experiments.training.rl.batches import Batch, has_signal
 from turnax.experiments.training.rl.state import Evolved
@@ -26,6 +27,8 @@ def summarise_rollouts(
     )
     outcomes, sampled = outcomes_of(episodes, size), episodes.turn >= 0
     metrics = _reward_metrics(*first_batch[:2], size) | prefixed("rollout", summarise(outcomes))
+    if not is_scored(context.task_source):  # every reward is then 0, which says nothing
+        metrics = {name: x for name, x in metrics.items() if "/reward/" not in name}
     metrics |= prefixed("analysis/failures", failure_shares(outcomes))
     metrics["rollout/entropy"] = mean(-episodes.logp[sampled & episodes.valid[:, None]])
     if judge:
