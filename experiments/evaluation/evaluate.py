@@ -9,6 +9,7 @@ from typing import Any
 
 from turnax.experiments.config.settings import hidden_changes, is_hidden, settings_like
 from turnax.experiments.core.buckets import taking_urls
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import finite, open_text
 from turnax.experiments.core.redaction import redacted_data
 from turnax.experiments.data.conversations import as_row, check_new_file, write_rows
@@ -21,7 +22,7 @@ from turnax.experiments.evaluation.target import EvalTarget, PolicyRef
 from turnax.experiments.rollout.failures import failure_shares, fitting_signal
 from turnax.experiments.runs import evaluations
 from turnax.experiments.runs.sources import changed, find_sources
-from turnax.experiments.tasks.sources import evaluated_on
+from turnax.experiments.tasks.sources import evaluated_on, is_scored
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ def evaluate(
     """
     target = EvalTarget(run, config, overrides)
     settings, source = target.config, target.task_source
+    if not is_scored(source):
+        raise UserError("nothing scores these prompts. Set env.success or env.reward.")
     areas = {*settings.checklist.areas, *gated_areas(settings), *(["success"] if against else [])}
     if record:
         check_new_file(Path(record))

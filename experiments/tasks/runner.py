@@ -71,19 +71,13 @@ class EnvRunner:
             failure = EnvError(f"ValueError: the reward is {result[1]}")
             self._lose_turn(action, failure, step.success)
             return
-        episode.texts += [action.text, self._visible(step.observation)]
-        self._add_exchange(action.text, self.spec.replies(step.observation, result[4]))
-        episode.states.append(self._state)
+        replies = self.spec.replies(step.observation, result[4])
+        self._add_turn(action, step.observation, replies, step.reward)
         self._state = step.state or episode.texts[-1]
-        episode.rewards.append(step.reward)
-        episode.tool_messages += [result[4]["tool_messages"]] if self.spec.dataset else []
+        if self.spec.dataset:
+            episode.tool_messages.append(result[4]["tool_messages"])
         episode.verdict = bool(step.success) if self.spec.has_success else step.success
         episode.metrics |= step.metrics
-        episode.input_tokens += action.input_tokens
-        episode.output_tokens += action.output_tokens
-        episode.truncated_turns += action.truncated
-        episode.out_of_room_turns += action.truncated and action.out_of_room
-        episode.seconds = time.perf_counter() - self._began
         if step.terminated or step.truncated:
             episode.end = End.FINISHED if step.terminated else End.TURN_LIMIT
         elif turn == self.max_turns:
@@ -93,17 +87,25 @@ class EnvRunner:
 
     def _lose_turn(self, action: Action, error: EnvError, verdict: bool | None) -> None:
         """Keeps the turn on which the environment failed, since the agent may be to blame."""
+        self._add_turn(action, observation="", replies=[], reward=0.0)
+        self.episode.verdict = verdict
+        self.episode.hung = error.hung
+        self.episode.is_outage = error.is_outage
+        self.episode.lose(str(error))
+
+    def _add_turn(
+        self, action: Action, observation: str, replies: Sequence[Message], reward: float
+    ) -> None:
         episode = self.episode
-        episode.texts += [action.text, ""]
-        episode.messages.append({"role": "assistant", "content": action.text})
+        episode.texts += [action.text, self._visible(observation)]
+        self._add_exchange(action.text, replies)
         episode.states.append(self._state)
-        episode.rewards.append(0.0)
-        episode.verdict = verdict
-        episode.hung, episode.is_outage = error.hung, error.is_outage
+        episode.rewards.append(reward)
         episode.input_tokens += action.input_tokens
         episode.output_tokens += action.output_tokens
         episode.truncated_turns += action.truncated
-        episode.lose(str(error))
+        episode.out_of_room_turns += action.truncated and action.out_of_room
+        episode.seconds = time.perf_counter() - self._began
 
     @property
     def asked(self) -> list[Message]:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from turnax.experiments.config.schema import Config, RolloutConfig
+from turnax.experiments.tasks.datasets.reward_uses import check_has_reward
 from turnax.experiments.tasks.datasets.splitting import split_dataset
 from turnax.experiments.tasks.environments import EnvSpec, open_env_spec
 from turnax.experiments.tasks.harness import Harness, open_harness
@@ -30,6 +31,8 @@ def open_source(config: Config, run: Path | None) -> TaskSource | None:
     source: TaskSource
     if config.env:
         spec = open_env_spec(config.env, config.rollout.step_timeout, config.steps)
+        if spec.dataset:
+            check_has_reward(config, spec.dataset.options)
         source = split_environment(spec, config.rollout, needs)
     else:
         assert config.harness
@@ -43,6 +46,13 @@ def split_environment(spec: EnvSpec, rollout: RolloutConfig, needs: Needs) -> En
     if spec.dataset:
         return spec.with_dataset(*split_dataset(Path(spec.name), spec.dataset, needs))
     return with_checked_split(spec, rollout, needs)
+
+
+def is_scored(source: TaskSource | None) -> bool:
+    """Whether there is anything to evaluate. Bare prompts have no reward and no verifier."""
+    if isinstance(source, EnvSpec) and source.dataset:
+        return source.dataset.is_scored
+    return source is not None
 
 
 def evaluated_on(config: Config, task_source: TaskSource) -> str:

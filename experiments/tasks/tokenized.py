@@ -186,9 +186,12 @@ class TokenRunner(EnvRunner):
 
     def reset(self, start: Start) -> Self:
         self._turns: list[list[int]] = []  # the tokens of each, and of the observation after it
-        if super().reset(start).episode.error is None:
+        episode = super().reset(start).episode
+        episode.turn_tokens = self._turns
+        episode.model = self._tokenized.model
+        if episode.error is None:
             prompt = self._tokenized.templated_prompt(start, self.opening)
-            self.episode.is_templated = prompt is not None
+            episode.is_templated = prompt is not None
             self._begin_row(self.opening)
         return self.run(map(self.action, start.history))
 

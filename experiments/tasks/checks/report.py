@@ -112,7 +112,9 @@ def _notes(env_spec: EnvSpec, env: TextEnv) -> Iterator[str]:
     yield from env_spec.split.notes
     if env_spec.held_out == FRESH_SEEDS:
         yield "only the seed is known to differ between its tasks, so none is held out"
-    if env_spec.has_success is False:
+    if env_spec.dataset and not env_spec.dataset.is_scored:
+        yield "with no env.reward and no env.success, it can be distilled on but not evaluated"
+    elif env_spec.has_success is False:
         yield "it has no notion of success, so evaluation reports its return"
     if env_spec.no_training:
         yield f"training is refused: {env_spec.no_training}"
