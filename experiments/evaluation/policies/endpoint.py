@@ -75,6 +75,7 @@ class EndpointPolicy(Policy):
             except TooLongError:
                 runner.run_out_of_tokens("the endpoint's context, or rollout.max_tokens")
             except ConnectionError as error:
+                episode.verdict, episode.is_outage = None, True  # it never got to a verdict
                 episode.lose(describe(error))
             return None
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from turnax.envs.kit.event_loop import OverdueError, run_at_once
-from turnax.envs.kit.sandbox import HungError, within
+from turnax.envs.kit.sandbox import HungError, InfrastructureError, within
 from turnax.experiments.core.errors import USER_CODE_ERRORS, UserError, describe
 from turnax.experiments.tasks.datasets.completions import Completion
 from turnax.experiments.tasks.datasets.functions import RewardFunction, Score
@@ -27,6 +27,7 @@ _WHAT = "scoring"
 class Failure(NamedTuple):
     why: str
     hung: bool = False  # it used up the time limit
+    is_outage: bool = False  # the function says so itself
 
 
 class Call(NamedTuple):
@@ -83,5 +84,7 @@ class Caller:
             raise
         except (HungError, OverdueError):
             return Failure(describe(timed_out(_WHAT, self.timeout)), hung=True)
+        except InfrastructureError as error:
+            return Failure(describe(error), is_outage=True)
         except (*USER_CODE_ERRORS, asyncio.CancelledError) as error:
             return Failure(describe(error), hung=time.monotonic() - began >= self.timeout)

@@ -147,6 +147,8 @@ class Grading:
         """A completion is to blame only if it fails both before and after the controls work."""
         if self._given_up:
             return self._given_up
+        if failure.is_outage:
+            return self._fault(Cause.OUTAGE, failure)
         result = failure if failure.hung else self._alone(one, needs_number)
         if isinstance(result, Failure):
             control = self._failed_control()

@@ -11,6 +11,8 @@ from support.runs import reproducible
 from turnax.experiments import UserError, check_data, evaluate, shadow
 from turnax.scripts.cli import main
 
+GREEDY = "eval.temperature=0"
+
 
 @pytest.fixture
 def desk(tmp_path):
@@ -69,7 +71,7 @@ def test_every_area_of_a_model_with_known_habits(desk):
 
 def test_each_fault_is_injected_alone_and_the_changes_reach_the_model(desk):
     with serving(careful) as (model, requests):
-        found = values(evaluate(desk, ["checklist.fault_chance=1"], policy=model))
+        found = values(evaluate(desk, ["checklist.fault_chance=1", GREEDY], policy=model))
     recovered = [found[f"after_{fault}"] for fault in ("empty", "timeout", "permission", "stale")]
     assert recovered == [0.5, 0.5, 0.5, None]  # it guesses, and never writes so is never stale
     orders = {tuple(tool["function"]["name"] for tool in r["tools"]) for r in requests}
@@ -151,7 +153,7 @@ def test_general_loss_starts_near_uniform_and_falls_on_what_was_learned(run, tmp
 
 def test_a_policy_shadows_itself_exactly_and_an_edit_shows(run, tmp_path, capsys):
     file = tmp_path / "episodes.jsonl"
-    evaluate(run, ["checklist.areas=[]"], record=file)
+    evaluate(run, ["checklist.areas=[]", GREEDY], record=file)
     rows = [json.loads(line) for line in file.read_text().splitlines()][::8]
     said, rows[2]["messages"][-2]["content"] = rows[2]["messages"][-2]["content"], "\x1b[2Jhello"
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -198,7 +200,7 @@ def test_a_rival_that_breaks_down_costs_nothing_that_was_measured(run):
         return (401, "expired") if body["temperature"] else calls("move", to="cover")
 
     with serving(respond) as (model, _), pytest.raises(UserError, match="expired"):
-        evaluate(run, ["checklist.areas=[success]"], policy="expert", against=[model])
+        evaluate(run, ["checklist.areas=[success]", GREEDY], policy="expert", against=[model])
     assert json.loads(next(run.glob("eval/expert*")).read_text())["success"] == 1
 
 

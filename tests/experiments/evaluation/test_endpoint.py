@@ -39,8 +39,10 @@ def test_rate_limits_and_server_errors_are_retried(play):
     assert "sk-secret" not in json.dumps(result)
 
 
-def test_a_request_that_keeps_failing_is_left_out_and_not_scored_0(play):
-    result, _ = play(failing_on(3, (500, "down")))
+@pytest.mark.parametrize("messages", [2, 4], ids=["first turn", "later turn"])
+def test_a_request_that_keeps_failing_is_left_out_and_not_scored_0(play, messages):
+    fail = failing_on(3, (500, "down"))
+    result, _ = play(lambda body: (fail if len(body["messages"]) == messages else careful)(body))
     assert (result["success"], result["tasks"], result["end/env_error"]) == (1, 7, 1 / 8)
 
 
@@ -94,6 +96,7 @@ def test_a_providers_key_goes_to_that_provider(monkeypatch, url, key):
 def test_one_policy_scores_alike_here_and_through_an_endpoint(served, overrides, figure):
     run, url = served
     overrides = [*overrides, "checklist.areas=[]", "endpoint.native_tools=false", "eval.samples=1"]
+    overrides.append("eval.temperature=0")  # an endpoint draws its own random numbers
     local, remote = (evaluate(run, overrides, policy=name) for name in (None, f"policy@{url}/v1"))
     assert local[figure] > 0
     assert remote | {"policy": local["policy"]} == local

@@ -22,7 +22,9 @@ def outcomes(success, lost=False, **metrics):
     ones, end = np.ones(success.shape), np.where(lost, End.ENV_ERROR, End.FINISHED)
     metrics = {name: ones * value for name, value in metrics.items()}
     counts = 4 * ones, ones, ones, np.nan * ones, 0 * ones
-    return Outcomes(success, ones * end, *counts, metrics, ones > 0, np.nan * ones, 0 * ones)
+    return Outcomes(
+        success, ones * end, *counts, metrics, ones * end == End.FINISHED, np.nan * ones, 0 * ones
+    )
 
 
 class Given(Evaluator):

@@ -34,7 +34,7 @@ def scripted(llama_folder):
         engine.runner = ScriptedRunner(engine.cache, lambda _: tokens)
         episode = context.rollouts({}, RolloutRequest("train", np.array([0]), 1, 1.0, (0,)))
         seen = engine.cache.tokens[0, : engine.cache.length[0]].tolist()
-        return episode, said, seen, context.rollouts.worker(0).env.env.messages
+        return episode, said, seen, context.rollouts.worker(0).env.env.unwrapped.messages
 
     return play
 
@@ -166,7 +166,9 @@ def test_an_environment_stays_on_the_thread_that_made_it(threads):
     context, variables = context_and_weights(toy_config("Database", f"rollout.threads={threads}"))
     with contextlib.closing(context.rollouts) as rollouts:
         assert all(rollouts(variables, REQUEST).valid.all() for _ in range(2))
-        assert (rollouts.worker(0).env.env.thread is not threading.current_thread()) == threads
+        assert (
+            rollouts.worker(0).env.env.unwrapped.thread is not threading.current_thread()
+        ) == threads
 
 
 def test_refilled_rows_late_speakers_slow_tools_and_devices_change_nothing(llama_folder):

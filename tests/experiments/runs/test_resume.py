@@ -40,9 +40,7 @@ def test_what_a_kill_leaves_half_written_is_ignored(quick_run, tmp_path):
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"stage": "rl", "step": 4, "x": 1}\n{"stage": "rl", "st')
     train(quick_config(), tmp_path, progress=False)
-    rows = reproducible(tmp_path)  # step 3 was once the last, which also measures pass@k
-    rows[33] = {name: value for name, value in rows[33].items() if "eval/pass" not in name}
-    assert rows == reproducible(quick_run)
+    assert reproducible(tmp_path) == reproducible(quick_run)
     kept = {path.name for path in (tmp_path / "checkpoints").iterdir()}
     assert kept == {"sft-0", "rl-0", "rl-3", "rl-6"}  # step 3 was once its result
 

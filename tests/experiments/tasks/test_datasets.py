@@ -10,6 +10,7 @@ from pyarrow import parquet
 
 from turnax.experiments import UserError, check_env, evaluate, load_config, open_environment, train
 from turnax.experiments.config.loading import load_env_config
+from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.models.model import read_model
 from turnax.experiments.rollout.external import run_external
 from turnax.experiments.rollout.request import RolloutRequest
@@ -18,6 +19,8 @@ from turnax.experiments.tasks.environments import open_env_spec
 from turnax.experiments.tasks.episode import Action, Start
 from turnax.experiments.tasks.guard import GuardedEnv
 from turnax.experiments.tasks.runner import EnvRunner
+from turnax.experiments.tasks.sources import split_environment
+from turnax.experiments.tasks.splits import Needs
 from turnax.experiments.tasks.tokenized import TokenizedEnv, TokenRunner
 from turnax.experiments.tasks.workers import EnvWorker
 
@@ -79,7 +82,8 @@ def write(rows, name="t.jsonl", **csv_options):
 
 
 def spec_of(name, reward, *overrides):
-    return open_env_spec(load_env_config(name, [f"env.reward={reward}", *overrides]))
+    spec = open_env_spec(load_env_config(name, [f"env.reward={reward}", *overrides]))
+    return split_environment(spec, RolloutConfig(), Needs())
 
 
 def play(spec, agent):
@@ -179,7 +183,7 @@ def test_the_model_reads_each_rows_own_messages(llama_folder, systems):
         (ROWS, ["env.reward=r.py:half", "env.reward_weights=[1, 2]"], "for each of the 1"),
         (ROWS, ["env.reward=r.py:half", "env.tools=r.py:half"], "env.tools"),
         (ROWS, ["env.reward=r.py:half", "algo.signal=success"], "needs a verdict on success"),
-        (ROWS[:1] * 3, ["env.reward=r.py:half"], "two different prompts"),
+        (ROWS[:1] * 3, ["env.reward=r.py:half"], "two different tasks"),
         ([*ROWS, {"prompt": None}], ["env.reward=r.py:half"], "line 11, prompt: expected text"),
     ],
 )

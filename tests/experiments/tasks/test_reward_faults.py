@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from turnax.algos.trajectory import End
+from turnax.envs import InfrastructureError
 from turnax.experiments.config.loading import load_env_config
 from turnax.experiments.tasks.environments import open_env_spec
 from turnax.experiments.tasks.episode import NO_REWARD, Action, Start
@@ -300,3 +301,13 @@ def test_async_functions_and_their_episodes_run_at_once_on_one_loop(grader):
     for _ in range(2):
         assert [episode.total_reward for episode in score(["a", "b", "c"])] == [2, 2, 2]
     assert len(loops) == 1
+
+
+@each_style
+def test_a_function_may_say_that_its_failure_is_an_outage(grader, style):
+    def score(text, n):
+        if text == "2":
+            raise InfrastructureError("the judge for long answers is down")
+        return number(text, n)
+
+    assert ends(grader(style(score))(["1", "2", "x"])) == [SCORED, LOST, SPOILED]

@@ -47,7 +47,7 @@ def folder(tmp_path):
 
 
 def opened(folder, *overrides):
-    return open_env_spec(load_env_config(folder, overrides)).make()
+    return open_env_spec(load_env_config(folder, overrides)).make().unwrapped
 
 
 def test_a_folder_loads_with_no_label_in_the_prompt_and_is_left_as_it_was(folder, caplog, capsys):

@@ -9,6 +9,7 @@ from support.endpoint import says, serving
 from support.runs import TOYS, context_and_weights, quick_config, reproducible, toy_config
 from turnax.algos.curriculum import CurriculumState
 from turnax.experiments import UserError, load_config, train
+from turnax.experiments.config.schema import HarnessConfig
 from turnax.experiments.rollout.hosted import HostedRollouts
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.studies.benchmark.measure import compile_times
@@ -65,7 +66,9 @@ def test_a_phase_in_which_every_candidate_breaks_does_not_end_the_run(tmp_path):
 
 def test_a_held_out_task_under_another_id_or_label_is_still_held_out():
     task = {"id": 4, "question": "4 + 1?", "answer": 5}
-    harness = Harness(None, {"train": [], "eval": [task]})
+    harness = Harness(
+        HarnessConfig(url="http://127.0.0.1:9", tasks="tasks.jsonl"), {"train": [], "eval": [task]}
+    )
     for identity, change in [((), {"id": 0}), (["question"], {"answer": 6})]:
         catalog = TaskCatalog(harness, identity, 60)
         assert catalog.key(task | change) in catalog.held_out
@@ -106,7 +109,7 @@ def test_an_endpoint_proposes_and_is_not_asked_again_on_a_resume(tmp_path):
 def test_compiled_and_hosted_rollouts_play_the_same_evolved_tasks(quick_run):
     config = quick_config(f"policy={quick_run}")
     context, variables = context_and_weights(config)
-    env = context.tokenized.env.make()
+    env = context.tokenized.env.make().unwrapped
     task_overrides = [None, env.get_task("train", 9), None, env.get_task("train", 700)]
     request = RolloutRequest("train", np.arange(4), 8, 0.0, (0,), task_overrides=task_overrides)
     hosted = HostedRollouts(context.tokenized, config.rollout, context.learner.devices, 32)

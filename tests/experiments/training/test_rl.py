@@ -194,9 +194,10 @@ def test_how_often_hard_tasks_those_in_the_band_and_mastered_ones_are_drawn(over
 
 def test_each_evaluation_that_samples_at_temperature_1_gives_pass_at_k(quick_run, tmp_path):
     start = f"policy={quick_run}", "sft.steps=0", "steps=1", "eval.pass_k=0"
-    for row in train(quick_config(*start, "eval.temperature=1"), tmp_path, progress=False):
+    for row in train(quick_config(*start), tmp_path / "sampled", progress=False):
         assert row["eval/pass@8"] >= row["eval/pass@1"] == pytest.approx(row["eval/success"])
-    assert sum("eval/pass@1" in row for row in read_metrics(quick_run)) == 1  # it is greedy
+    greedy = train(quick_config(*start, "eval.temperature=0"), tmp_path / "greedy", progress=False)
+    assert not any("eval/pass@1" in row for row in greedy)
 
 
 def test_a_users_loss_gets_no_clip_fraction_that_could_be_wrong(tmp_path):

@@ -33,7 +33,8 @@ def config(tmp_path, monkeypatch):
 def test_every_output_shows_the_return_and_none_a_success(config, tmp_path, capsys, caplog):
     assert main(["train", "c.yaml", *SMALL, "--out", "runs/a"]) == 0
     printed = capsys.readouterr()
-    assert re.search(r"rl step 2: return -[\d.]+ \[-.*on 8 tasks, a change of", printed.out)
+    line = r"rl step 2: return -[\d.]+ \[-.*on 8 tasks, sampled at temperature 1, a change of"
+    assert re.search(line, printed.out)
     assert "the curriculum is off, because it needs pass rates" in printed.err + caplog.text
     rows = train(config("seed=1", "algo=rloo"), "runs/b", progress=False)
     assert not re.search("success|pass@|curriculum/|all_fail", json.dumps(rows))
