@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from turnax.experiments.config.paths import map_paths
 from turnax.experiments.config.schema import TINY
@@ -85,37 +85,57 @@ def _by_sources(label: str, runs: list[Run]) -> list[Method]:
     return [Method(*pair) for pair in groups.items()]
 
 
+class _Use(NamedTuple):
+    """A run's use of a model."""
+
+    settings: str  # all of the run's others
+    seed: int
+    weights: str
+    path: str
+
+
 def _with_models_named_by_content(runs: Sequence[Run], key: str) -> list[Run]:
-    """A model that a method's seeds share is known by its weights.
+    uses = [
+        _Use(_other_settings(run), run.config.seed, _weights(run, key), run.settings.get(key, ""))
+        for run in runs
+    ]
+    named = [use for use in uses if use.weights]
+    names = _by_weights(named) | _by_earlier_method(named, _MODELS[key])
+    return [
+        _with_names(run, {key: names[use]}) if use.weights else run
+        for run, use in zip(runs, uses, strict=True)
+    ]
 
-    Where each seed has its own, from the seeds of an earlier method, it is known by that method.
-    """
-    weights = {id(run): _weights(run, key) for run in runs}
-    first_path: dict[str, str] = {}
-    at_path: dict[str, set[str]] = collections.defaultdict(set)
-    seeds: dict[tuple[str, str], set[int]] = collections.defaultdict(set)
-    for run in (run for run in runs if weights[id(run)]):
-        path = first_path.setdefault(weights[id(run)], run.settings[key])
-        at_path[path].add(weights[id(run)])
-        seeds[_other_settings(run), weights[id(run)]].add(run.config.seed)
 
-    def earlier_method(run: Run) -> str | None:
-        is_shared = len(seeds[_other_settings(run), weights[id(run)]]) > 1
-        return None if is_shared else _method_of(run.settings[key])
+def _by_weights(uses: Sequence[_Use]) -> dict[_Use, str]:
+    """Names a model by the first path that held it, and by its weights if that path held others."""
+    first_paths: dict[str, str] = {}
+    for use in uses:
+        first_paths.setdefault(use.weights, use.path)
+    models_at = collections.Counter(first_paths.values())
+    names = {
+        weights: path if models_at[path] == 1 else f"{path} {weights[:8]}"
+        for weights, path in first_paths.items()
+    }
+    return {use: names[use.weights] for use in uses}
 
-    earlier = {id(run): earlier_method(run) for run in runs if weights[id(run)]}
-    rivals: dict[Any, set[str]] = collections.defaultdict(set)  # the models that one seed met
-    for run in (run for run in runs if earlier.get(id(run))):
-        rivals[_other_settings(run), earlier[id(run)], run.config.seed].add(weights[id(run)])
 
-    def name(run: Run) -> str:
-        own, method = weights[id(run)], earlier[id(run)]
-        if method and len(rivals[_other_settings(run), method, run.config.seed]) == 1:
-            return f"{_MODELS[key]} {method}"
-        path = first_path[own]
-        return path if len(at_path[path]) == 1 else f"{path} {own[:8]}"
-
-    return [_with_names(run, {key: name(run)} if weights[id(run)] else {}) for run in runs]
+def _by_earlier_method(uses: Sequence[_Use], kind: str) -> dict[_Use, str]:
+    """Names the models that each serve one seed, and that are the seeds of one earlier method."""
+    seeds = collections.defaultdict(set)
+    for use in uses:
+        seeds[use.settings, use.weights].add(use.seed)
+    unshared = [use for use in uses if len(seeds[use.settings, use.weights]) == 1]
+    methods = {use: method for use in unshared if (method := _method_of(use.path))}
+    # If one seed met two of them, it is the models that are being compared.
+    met = collections.defaultdict(set)
+    for use, method in methods.items():
+        met[use.settings, use.seed, method].add(use.weights)
+    return {
+        use: f"{kind} {method}"
+        for use, method in methods.items()
+        if len(met[use.settings, use.seed, method]) == 1
+    }
 
 
 def _weights(run: Run, key: str) -> str:
