@@ -62,11 +62,6 @@ class Trajectory(NamedTuple):
         return np.isin(self.end, ERRORS)
 
     @property
-    def counted(self) -> np.ndarray:
-        known = True if self.has_verdict is None else self.has_verdict
-        return is_counted(self.end, known, self.num_turns)
-
-    @property
     def returns(self) -> np.ndarray:
         # Summed in float32, the same rewards in another order could differ in the last bit, and
         # GRPO's division by the standard deviation would turn that into an advantage.
@@ -91,18 +86,16 @@ class Trajectory(NamedTuple):
         return taken._replace(prefix=self.prefix)
 
 
-def is_counted(end: np.ndarray, has_verdict: np.ndarray | bool, turns: np.ndarray) -> np.ndarray:
-    """Which episodes are in a success rate. An outage leaves out only those without a verdict."""
-    return np.asarray((end != End.ENV_ERROR) | (has_verdict & (turns > 0)))
-
-
 def has_success(has_verdict: np.ndarray, success: np.ndarray, end: np.ndarray) -> bool:
     """Whether these episodes come from an environment with a notion of success.
 
     One that hit a limit may lack a verdict all the same, so those that finished decide.
     """
-    telling = end == End.FINISHED if (end == End.FINISHED).any() else end != End.ENV_ERROR
-    return bool(has_verdict[telling].any() or success.any() or not telling.any())
+    is_sound = ~np.isin(end, ERRORS)
+    if not is_sound.any():
+        return bool(has_verdict.any() or (end == End.ENV_ERROR).all())
+    telling = end == End.FINISHED if (end == End.FINISHED).any() else is_sound
+    return bool(has_verdict[telling].any() or success.any())
 
 
 def concatenate(parts: Sequence[Trajectory]) -> Trajectory:

@@ -41,7 +41,8 @@ def evaluate(
 
     docs/evaluation.md describes the result, and how `policy` and `against` name policies.
     """
-    target = EvalTarget(run, config, overrides)
+    against = [against] if isinstance(against, str) else list(against)
+    target = EvalTarget(run, config, overrides, filter(None, [policy, *against]))
     settings, source = target.config, target.task_source
     if not is_scored(source):
         raise UserError("nothing scores these prompts. Set env.success or env.reward.")
@@ -52,7 +53,7 @@ def evaluate(
         with open_text(Path(settings.checklist.general_data)):  # now, and not after an hour's play
             pass
     own = target.find(policy)
-    others = [target.find(name) for name in ([against] if isinstance(against, str) else against)]
+    others = [target.find(name) for name in against]
     known: dict[str, ChecklistEvaluator] = {}
 
     def evaluator_of(ref: PolicyRef) -> ChecklistEvaluator:

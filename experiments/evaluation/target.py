@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -41,8 +42,14 @@ class PolicyRef:
 
 class EvalTarget:
     def __init__(
-        self, source: str | Path, file: str | Path | None, overrides: Iterable[str]
+        self,
+        source: str | Path,
+        file: str | Path | None,
+        overrides: Iterable[str],
+        names: Iterable[str] = (),
     ) -> None:
+        """`names` are the policies that will be played, whose training limits what is held out."""
+        self._others = [Path(_place_and_revision(name)[0]) for name in names]
         changes = loading.read_changes(Path(file) if file else None, overrides)
         is_yaml = Path(source).suffix.lower() in (".yaml", ".yml")
         is_config = not Path(source).is_dir() and (is_yaml or str(source) in loading.PRESETS)
@@ -58,7 +65,8 @@ class EvalTarget:
 
     @functools.cached_property
     def task_source(self) -> TaskSource:
-        if (task_source := open_source(self.config, self.run.path if self.run else None)) is None:
+        run = self.run.path if self.run else None
+        if (task_source := open_source(self.config, run, self._others)) is None:
             raise UserError(f"{self._source} has no environment. Name one, as in env=game.")
         has_metrics = self.run and (self.run.path / "metrics.jsonl").exists()
         is_own = not any(key.startswith("env.") for key in self.changes)
@@ -80,7 +88,7 @@ class EvalTarget:
         scripts = self._env.demonstrators if self._env else []
         if name in scripts:
             return PolicyRef(name, functools.partial(DemonstratorPolicy, name))
-        place, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+        place, revision = _place_and_revision(name)
         if (run := RunFolder(Path(place))).is_run:
             return self._checkpoint(run, revision or None)
         if not (place and (Path(place).is_dir() or "/" in place)):
@@ -114,3 +122,8 @@ class EvalTarget:
         at = str(checkpoints.find(first if name == BASE else name))
         kept = first in map(str, checkpoints.positions())
         return ref(at, ref(first, None) if kept and at != first else None)
+
+
+def _place_and_revision(name: str) -> tuple[str, str]:
+    place, _, revision = name.partition("@")
+    return (name, "") if os.path.exists(name) else (place, revision)  # noqa: PTH110 (a long URL)

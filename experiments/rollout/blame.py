@@ -14,13 +14,20 @@ from turnax.experiments.tasks.episode import Episode
 Replay = Callable[[Sequence[int]], Sequence[Episode]]  # plays the episodes at these places again
 
 _REPLAYS = 2  # so that a service that fails now and then is seldom taken for the agent's fault
+_CONTROLS = 3  # sound episodes, of which one must still work
 
 
 def assign_blame(episodes: Sequence[Episode], group_size: int, replay: Replay) -> None:
-    """Marks the lost episodes that break again, while an episode that was sound still works."""
+    """Marks the lost episodes that break again while the environment still works for others.
+
+    No replay can show that the agent is innocent, since an environment need not repeat itself. So
+    each of them is a failure in success rates, and the replays decide only what is trained on.
+    """
     sound = [i for i, episode in enumerate(episodes) if episode.error is None]
     acted = [i for i, episode in enumerate(episodes) if episode.error and episode.rewards]
     suspects = [i for i in acted if not episodes[i].is_outage]
+    for i in suspects:
+        episodes[i].verdict = episodes[i].success
     if not (sound and suspects):
         return
     suspects = _breaking_again(episodes, suspects, replay)
@@ -31,10 +38,9 @@ def assign_blame(episodes: Sequence[Episode], group_size: int, replay: Replay) -
     if not suspects or not _still_works(episodes, sound, replay):
         return
     for i in suspects:
-        episode, first = episodes[i], i - i % group_size
-        episode.verdict = bool(episode.verdict)
+        first = i - i % group_size
         if not _broke_whatever_was_done(episodes[first : first + group_size]):
-            episode.spoil(str(episode.error))
+            episodes[i].spoil(str(episodes[i].error))
 
 
 def pay_spoiled_least(episodes: Sequence[Episode]) -> None:
@@ -61,13 +67,17 @@ def _breaking_again(episodes: Sequence[Episode], places: list[int], replay: Repl
 
 
 def _still_works(episodes: Sequence[Episode], sound: list[int], replay: Replay) -> bool:
-    """Tries the sound episode that got furthest, and so needed most of the environment."""
-    furthest = max(sound, key=lambda i: (episodes[i].end == End.FINISHED, len(episodes[i].rewards)))
-    return replay([furthest])[0].error is None
+    """Tries the sound episodes that got furthest, and so needed most of the environment."""
+
+    def reach(i: int) -> tuple[bool, int]:
+        return episodes[i].end == End.FINISHED, len(episodes[i].rewards)
+
+    furthest = sorted(sound, key=reach, reverse=True)[:_CONTROLS]
+    return any(again.error is None for again in replay(furthest))
 
 
 def _broke_whatever_was_done(group: Sequence[Episode]) -> bool:
-    """Such a task is a failure in success rates, but gives training no action to blame."""
+    """Such a task gives training no action to blame."""
     errors = {(episode.error, len(episode.rewards)) for episode in group}
     scripts = {repr(episode.messages) for episode in group}
     return len(errors) == 1 and len(scripts) > 1

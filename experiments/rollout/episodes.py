@@ -49,33 +49,33 @@ def score_and_check(
     if not request.may_all_fail:
         assign_blame(episodes, request.group_size, replay)
     spec.score(starts, episodes)
+    for episode in episodes:
+        if spec.has_success and episode.end == End.AGENT_ERROR:  # its verifier may have broken too
+            episode.verdict = episode.success
     finished = [episode.has_verdict for episode in episodes if episode.end == End.FINISHED]
     if not all(finished) and any(e.has_verdict for e in episodes if e.error is None):
         raise missing_verdict(spec.name, ", in every episode or in none")
     if not request.may_all_fail:
-        settle_lost(episodes, spec.name, request.is_evaluation, spec.has_success)
+        settle_lost(episodes, spec.name, request.is_evaluation, spec.dataset is not None)
 
 
 def settle_lost(
-    episodes: Sequence[Episode], name: str, is_evaluation: bool, has_success: bool | None = None
+    episodes: Sequence[Episode], name: str, is_evaluation: bool, is_dataset: bool = False
 ) -> None:
     """Scores the episodes that the agent spoiled, and reports all that were lost on any host.
 
-    An outage in every episode stops the run, unless an evaluation has its verdicts all the same.
-    A training batch may also happen to draw only unusable tasks.
+    An outage in every episode stops the run, unless a dataset's verifier still gave an evaluation
+    its verdicts. A training batch may also happen to draw only unusable tasks.
     """
     pay_spoiled_least(episodes)
-    for episode in episodes:
-        if has_success and episode.end == End.AGENT_ERROR:
-            episode.verdict = episode.success
     own = [(episode.end, episode.error or "", episode.has_verdict) for episode in episodes]
     every = list(itertools.chain(*hosts.gather(own)))
     spoiled = [error for end, error, _ in every if end == End.AGENT_ERROR]
     lost = [error for end, error, _ in every if end == End.ENV_ERROR]
     unusable = [error for error in lost if error.startswith((PROMPT_TOO_LONG, NO_REWARD))]
     outages = [error for error in lost if not error.startswith((PROMPT_TOO_LONG, NO_REWARD))]
-    have_verdicts = [has_verdict for _, _, has_verdict in every]
-    is_useless = not any(have_verdicts) if is_evaluation else bool(outages)
+    is_verified = is_dataset and any(has_verdict for _, _, has_verdict in every)
+    is_useless = not is_verified if is_evaluation else bool(outages)
     if len(lost) == len(every) and is_useless:
         raise UserError(f"{name} failed in every episode, with {(outages or lost)[0]}")
     for alike, remark in [(outages, ""), (unusable, ""), (spoiled, _BLAMED)]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from turnax.algos.trajectory import ERRORS, End, Trajectory, has_success, is_counted
+from turnax.algos.trajectory import ERRORS, End, Trajectory, has_success
 from turnax.experiments.core.metrics import Metrics, mean
 from turnax.experiments.tasks.episode import Episode
 
@@ -43,7 +43,7 @@ class Outcomes(NamedTuple):
         """Which episodes are in the success rate, or in the mean return if there is no success."""
         if not self.has_success:
             return self.valid
-        return is_counted(self.end, self.has_verdict, self.turns)
+        return np.asarray(self.valid | (self.has_verdict & (self.turns > 0)))
 
     def grouped(self, samples: int) -> "Outcomes":
         result: Outcomes = jax.tree.map(lambda x: x.reshape(-1, samples), self)

@@ -87,7 +87,7 @@ class EnvSpec:
     def with_dataset(self, dataset: PromptDataset, split: Split) -> "EnvSpec":
         """The dataset has only the split's rows, so it counts its tasks as the split does."""
         ids = {side: np.arange(len(rows)) for side, rows in dataset.tasks.items()}
-        split = dataclasses.replace(split, ids=ids)
+        split = dataclasses.replace(split, ids=ids, source_ids=split.ids)
         make = functools.partial(DatasetEnv, dataset)
         return dataclasses.replace(self, make=make, split=split, dataset=dataset)
 

@@ -61,7 +61,11 @@ class GuardedEnv:
     up, and the next call makes new ones.
     """
 
-    def __init__(self, spec: EnvSpec, timeout: float, *, own_thread: bool = False) -> None:
+    def __init__(
+        self, spec: EnvSpec, timeout: float, *, own_thread: bool = False, renews: bool = False
+    ) -> None:
+        """If it `renews`, an instance that has failed is replaced, since it may be left broken."""
+        self._renews = renews
         self.spec, self._timeout, self._own_thread = spec, timeout, own_thread
         self._thread: CallThread | None = None
         self.env: TextEnv | None = None
@@ -76,7 +80,12 @@ class GuardedEnv:
             self._thread = CallThread() if self._own_thread else None
             self.env = self._run("creating it", self.spec.make)
         env = self.env
-        return self._run(what, lambda: function(env))
+        try:
+            return self._run(what, lambda: function(env))
+        except EnvError:
+            if self._renews:
+                self.close()
+            raise
 
     def close(self) -> None:
         try:

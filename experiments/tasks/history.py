@@ -3,7 +3,6 @@
 import dataclasses
 import zipfile
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -16,37 +15,42 @@ from turnax.experiments.data.reading import read_rows
 from turnax.experiments.tasks.identity import Key, row_marks
 
 _FILE = "trained_on.npz"
-_UNSET = -1
 
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    tasks: frozenset[Key] = frozenset()  # the keys of the training tasks that were compared
-    rows: frozenset[Key] = frozenset()  # the marks of the rows of data files
-    # How many held-out tasks the training has kept clear of, or None if it has not begun.
-    reserved: int | None = None
+    tasks: frozenset[Key] = frozenset()  # the keys of its training tasks
+    rows: frozenset[Key] = frozenset()  # the marks of the rows of its data files
+    # Formats 1 and 2 kept neither, so any training task may be missing, and any lost file's rows.
+    has_all_tasks: bool = True
+    has_all_rows: bool = True
 
-    def joined(self, other: Self) -> Self:
-        reserved = other.reserved if self.reserved is None else self.reserved
-        tasks, rows = self.tasks | other.tasks, self.rows | other.rows
-        return dataclasses.replace(self, tasks=tasks, rows=rows, reserved=reserved)
+    def joined(self, other: "History") -> "History":
+        return History(
+            self.tasks | other.tasks,
+            self.rows | other.rows,
+            self.has_all_tasks and other.has_all_tasks,
+            self.has_all_rows and other.has_all_rows,
+        )
 
     def write(self, run: Path) -> None:
         tasks, rows = (np.array(sorted(keys), np.uint64) for keys in (self.tasks, self.rows))
-        reserved = _UNSET if self.reserved is None else self.reserved
         with atomic(run / _FILE) as partial, partial.open("wb") as file:
-            np.savez(file, tasks=tasks, rows=rows, reserved=reserved)
+            np.savez(file, tasks=tasks, rows=rows, has_all=[self.has_all_tasks, self.has_all_rows])
 
 
 def history_of(config: Config, run: Path | None = None) -> History:
     """That of a run that has begun, or else of the run that the config's policy comes from."""
-    if run is not None:
-        return _read(run)
-    if not ((earlier := Path(config.policy.name)) / "run.json").is_file():
+    return _read(run) if run else inherited(config, Path(config.policy.name))
+
+
+def inherited(config: Config, other: Path) -> History:
+    """That of another run's policy, as it bears on the config's tasks. Empty if it is no run."""
+    if not (other / "run.json").is_file():
         return History()
-    history, sources = _read(earlier), (config.task_source, _config_of(earlier).task_source)
-    names = {source and Path(source.name).name for source in sources}
-    return history if len(names) == 1 else dataclasses.replace(history, reserved=None)
+    history, sources = _read(other), (config.task_source, _config_of(other).task_source)
+    is_same_pool = len({source and Path(source.name).name for source in sources}) == 1
+    return history if is_same_pool else dataclasses.replace(history, has_all_tasks=True)
 
 
 def data_files(config: Config) -> list[str]:
@@ -64,18 +68,21 @@ def _read(run: Path) -> History:
     try:
         with np.load(path) as arrays:
             tasks, rows = (frozenset(arrays[name].tolist()) for name in ("tasks", "rows"))
-            reserved = int(arrays["reserved"])
+            has_all_tasks, has_all_rows = arrays["has_all"].tolist()
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         raise UserError(f"{path} is damaged. Restore it from a backup.") from None
-    return History(tasks, rows, None if reserved == _UNSET else reserved)
+    return History(tasks, rows, has_all_tasks, has_all_rows)
 
 
 def _from_config(run: Path) -> History:
-    """Formats 1 and 2 kept no record, reserved no task, and trained on every row of their files."""
+    """Formats 1 and 2 trained on every row of their files."""
     config = _config_of(run)
-    paths = [path for path in map(Path, data_files(config)) if path.exists()]
-    rows = (mark for path in paths for row in read_rows(path) for mark in row_marks(row.record))
-    own = History(rows=frozenset(rows), reserved=0 if config.task_source else None)
+    paths = list(map(Path, data_files(config)))
+    found = [path for path in paths if path.exists()]
+    rows = (mark for path in found for row in read_rows(path) for mark in row_marks(row.record))
+    own = History(
+        rows=frozenset(rows), has_all_tasks=config.task_source is None, has_all_rows=found == paths
+    )
     starts_from_itself = Path(config.policy.name).resolve() == run.resolve()
     return own if starts_from_itself else own.joined(history_of(config))
 

@@ -53,6 +53,8 @@ def row_marks(record: Record) -> set[Key]:
     conversation = record.prompt if isinstance(record, Pair) else record
     messages = record.sides()[0].messages if isinstance(record, Pair) else record.messages
     marks = {mark for both in _marks_before_turns(messages) for mark in both}
+    asked = (message for message in messages[:-1] if message["role"] == "user")
+    marks |= {as_later(prompt_marks([message]).question) for message in asked}
     if conversation.extra.get("split") == "eval":
         marks |= set(map(as_evaluated, marks))
     if (task := conversation.extra.get("task")) is not None:  # as a harness's recordings have it
@@ -63,6 +65,14 @@ def row_marks(record: Record) -> set[Key]:
 def as_evaluated(mark: Key) -> Key:
     """The mark of a row that says it comes from an evaluation, however common its prompt is."""
     return mark ^ 1
+
+
+def as_later(mark: Key) -> Key:
+    """The mark of a question in any turn of a row.
+
+    Only a dataset's tasks have it. In an environment, a later message is an observation.
+    """
+    return mark ^ 2
 
 
 def _marks_before_turns(messages: Sequence[Message]) -> Iterator[Marks]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from turnax.experiments.tasks.history import History
 from turnax.experiments.tasks.identity import Key
 
 HELD_OUT, FRESH_SEEDS, TRAINING_TASKS = "held-out tasks", "fresh seeds", "training tasks"
+UNCHECKED = "tasks that may have been trained on"
 HELD_OUT_SHARE = 0.2
 SEED_POOL = 1280  # the tasks of an environment that does not say how many it has
 
@@ -19,11 +21,19 @@ SEED_POOL = 1280  # the tasks of an environment that does not say how many it ha
 class Split:
     ids: dict[str, np.ndarray]  # for each side, the pool's number of each of its tasks
     held_out: str = HELD_OUT  # what the `eval` side is, for whoever reports on it
-    avoided: frozenset[Key] = frozenset()  # by the training tasks that have not been compared
+    # Where not every training task has been compared: the keys that training must avoid, and the
+    # keys that it has met, which `SplitEnv` adds to.
+    avoided: frozenset[Key] = frozenset()
+    played: set[Key] | None = None
     marks: frozenset[Key] = frozenset()  # by which a row of a data file is known to be held out
     history: History = dataclasses.field(default_factory=History)  # once it has been trained on
     overlap: str | None = None  # what the sides had in common as they were given
     notes: Sequence[str] = ()  # what was left out
+    source_ids: dict[str, np.ndarray] | None = None  # if `ids` count only the tasks that were kept
+
+    def checksum(self, side: str) -> int:
+        """Equal for two runs on one pool if that side has the same tasks."""
+        return zlib.crc32((self.source_ids or self.ids)[side].astype(np.int64).tobytes())
 
 
 def split_tasks(

@@ -1,6 +1,7 @@
 """Where a run's episodes come from: an environment, or a harness with its task files."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from turnax.experiments.config.schema import Config, RolloutConfig
@@ -8,7 +9,7 @@ from turnax.experiments.tasks.datasets.reward_uses import check_has_reward
 from turnax.experiments.tasks.datasets.splitting import split_dataset
 from turnax.experiments.tasks.environments import EnvSpec, open_env_spec
 from turnax.experiments.tasks.harness import Harness, open_harness
-from turnax.experiments.tasks.history import data_files, history_of
+from turnax.experiments.tasks.history import data_files, history_of, inherited
 from turnax.experiments.tasks.pools import TRAINING_TASKS
 from turnax.experiments.tasks.splits import Needs
 from turnax.experiments.tasks.survey import with_checked_split
@@ -23,11 +24,14 @@ def open_environment(config: Config) -> TaskSource | None:
     return open_source(config, run=None)
 
 
-def open_source(config: Config, run: Path | None) -> TaskSource | None:
-    """With the folder of a run that has begun, nothing that the run has trained on is held out."""
+def open_source(config: Config, run: Path | None, others: Sequence[Path] = ()) -> TaskSource | None:
+    """Holds out nothing that a run that has begun, or the policies of other runs, trained on."""
     if config.task_source is None:
         return None
-    needs = Needs(config.eval.tasks, history_of(config, run), bool(data_files(config)))
+    history = history_of(config, run)
+    for other in others:
+        history = history.joined(inherited(config, other))
+    needs = Needs(config.eval.tasks, history, bool(data_files(config)))
     source: TaskSource
     if config.env:
         spec = open_env_spec(config.env, config.rollout.step_timeout, config.steps)

@@ -32,10 +32,11 @@ class SplitEnv(gymnasium.Wrapper[str, str, str, str]):
         task = int(split.ids[side][index])
         result = self._reset(task, seed, options)
         is_evolved = "content" in options
-        if side != "train" or is_evolved or not (split.avoided and self.key_of_reset):
+        if side != "train" or is_evolved or split.played is None or self.key_of_reset is None:
             return result
         for attempt in range(_MOST_STAND_INS):
-            if self.key_of_reset(self.env, side, task, result) not in split.avoided:
+            if (key := self.key_of_reset(self.env, side, task, result)) not in split.avoided:
+                split.played.add(key)
                 prompt, info = result
                 return prompt, {**(info or {}), REPLACED: attempt > 0}
             task = int(seeding.generator("stand-in", index, attempt).choice(split.ids[side]))

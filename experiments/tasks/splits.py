@@ -19,6 +19,7 @@ from turnax.experiments.tasks.pools import (
     HELD_OUT,
     HELD_OUT_SHARE,
     TRAINING_TASKS,
+    UNCHECKED,
     Split,
 )
 
@@ -47,8 +48,6 @@ class Pool:
     may_move: bool = False  # turnax chose the sides, so a task that is on both may leave either
     is_exact: bool = True  # equal keys are equal tasks. Equal prompts may hide different states
     is_fixed: bool = True  # a task's key does not depend on its episode's seed
-    # Tells apart the tasks that share a key, if they are each worth evaluating.
-    variants: Callable[[str, np.ndarray], Sequence[Key]] | None = None
 
 
 class _Compared(NamedTuple):
@@ -57,68 +56,65 @@ class _Compared(NamedTuple):
     held: dict[int, Key]
     trained: dict[int, Key]
     avoided: set[Key]  # the keys that training keeps clear of
-    training_ids: np.ndarray  # without those that are known to have such a key
 
 
 def choose_split(pool: Pool, needs: Needs) -> Split:
-    wanted = len(pool.ids["eval"]) if pool.is_cheap else min(needs.evaluated, len(pool.ids["eval"]))
-    reserved = needs.history.reserved
-    if reserved is None or (reserved and pool.is_cheap):
-        reserved = wanted
-    history = dataclasses.replace(needs.history, reserved=reserved)
-    if wanted > reserved and not pool.is_cheap and len(pool.ids["train"]) > MOST_COMPARED:
-        note = "the policy may have been trained on too many tasks to compare, so none is held out"
-        return Split(pool.ids, FRESH_SEEDS, history=history, notes=[note])
+    history, training = needs.history, pool.ids["train"]
+    if not (history.has_all_tasks or pool.is_cheap or len(training) <= MOST_COMPARED):
+        note = "an earlier release kept no record of its tasks, which are too many to compare"
+        return Split(pool.ids, UNCHECKED, history=history, notes=[note])
 
-    held, trained, avoided, training_ids = _compare(pool, wanted, reserved, needs.is_thorough)
-    trained_keys = set(trained.values())
-    overlap = _overlap(held, trained_keys)
+    held, trained, avoided = _compare(pool, needs)
+    overlap = _overlap(held, set(trained.values()))
     if not _keys_tell_tasks_apart(pool, held, trained):
         return Split(pool.ids, FRESH_SEEDS, history=history, overlap=overlap)
 
-    is_compared_whole = len(trained) == len(pool.ids["train"])
-    seen = (trained_keys - avoided) | history.tasks
-    if not is_compared_whole:  # so a task that training does not avoid may turn up in it
-        seen |= set(held.values()) - avoided
-    unseen = {i: key for i, key in held.items() if key not in seen}
+    is_compared_whole = len(trained) == len(training)
+    if is_compared_whole:
+        history = history.joined(History(tasks=frozenset(trained.values()) - avoided))
+    # Otherwise a task that training does not avoid may yet turn up in it.
+    unseen = {i: key for i, key in held.items() if is_compared_whole or key in avoided}
     marks = _telling_marks(pool, unseen) if needs.reads_files or history.rows else {}
-    unseen = {i: key for i, key in unseen.items() if history.rows.isdisjoint(marks.get(i, ()))}
+    in_rows = {unseen[i] for i in marks if not history.rows.isdisjoint(marks[i])}
+    seen = history.tasks | in_rows
+    unseen = {i: key for i, key in unseen.items() if key not in seen}
+
     kept = unseen or held
-    evaluated = _distinct(pool, kept)
+    ids = {
+        "train": np.array([i for i in training.tolist() if trained.get(i) not in avoided], int),
+        "eval": np.sort(_one_of_each(kept)),
+    }
     left_out = {
         "held-out tasks that training may meet": len(held) - len(kept),
-        "held-out tasks that repeat another": len(kept) - len(evaluated),
-        "training tasks that are held out": len(pool.ids["train"]) - len(training_ids),
+        "held-out tasks that repeat another": len(kept) - len(ids["eval"]),
+        "training tasks that are held out": len(training) - len(ids["train"]),
     }
-    is_guarded = not is_compared_whole or wanted > reserved
+    notes = [f"left out {count:,} {what}" for what, count in left_out.items() if count]
+    held_out = HELD_OUT if unseen else TRAINING_TASKS
+    if unseen and not history.has_all_rows:
+        held_out = UNCHECKED
+        notes.append("a data file that the policy was trained on is gone, so cannot be compared")
     return Split(
-        ids={"train": training_ids, "eval": np.sort(evaluated)},
-        held_out=HELD_OUT if unseen else TRAINING_TASKS,
-        avoided=frozenset(avoided if is_guarded else ()),
+        ids,
+        held_out,
+        avoided=frozenset(() if is_compared_whole else avoided),
+        played=None if is_compared_whole else set(),
         marks=frozenset(mark for i in unseen for mark in marks.get(i, ())),
-        history=dataclasses.replace(history, tasks=frozenset(seen)),
+        history=history,
         overlap=overlap,
-        notes=[f"left out {count:,} {what}" for what, count in left_out.items() if count],
+        notes=notes,
     )
 
 
-def _compare(pool: Pool, wanted: int, reserved: int, is_thorough: bool) -> _Compared:
-    """Training keeps clear of the first `reserved` held-out tasks, in their fair order.
-
-    If more are wanted of a policy that has been trained, they need a comparison with every
-    training task.
-    """
+def _compare(pool: Pool, needs: Needs) -> _Compared:
     training, candidates = _in_fair_order(pool.ids["train"]), _in_fair_order(pool.ids["eval"])
-    held = _keyed(pool, "eval", candidates[:reserved])
+    held = _keyed(pool, "eval", candidates if pool.is_cheap else candidates[: needs.evaluated])
+    if not needs.history.has_all_tasks:  # it is too late to keep the policy clear of any
+        return _Compared(held, _keyed(pool, "train", training), set())
     trained = _keyed(pool, "train", training if pool.is_cheap else training[:_FIRST_SAMPLE])
-    if not pool.is_cheap and (is_thorough or _has_repeats(held, trained)):
-        trained = _keyed(pool, "train", training[: max(reserved, _FULL_SAMPLE)])
-    avoided = _keys_to_hold_out(held, trained, pool.may_move)
-    clear = [i for i in pool.ids["train"].tolist() if trained.get(i) not in avoided]
-    if wanted > reserved:
-        held |= _keyed(pool, "eval", candidates[reserved:wanted])
-        trained = _keyed(pool, "train", training)
-    return _Compared(held, trained, avoided, np.array(clear, int))
+    if not pool.is_cheap and (needs.is_thorough or _has_repeats(held, trained)):
+        trained = _keyed(pool, "train", training[: max(len(held), _FULL_SAMPLE)])
+    return _Compared(held, trained, _keys_to_hold_out(held, trained, pool.may_move))
 
 
 def _overlap(held: dict[int, Key], trained_keys: set[Key]) -> str | None:
@@ -177,10 +173,9 @@ def _telling_marks(pool: Pool, held: dict[int, Key]) -> dict[int, set[Key]]:
     return {i: (marks - common) | set(map(as_evaluated, marks)) for i, marks in own}
 
 
-def _distinct(pool: Pool, held: dict[int, Key]) -> list[int]:
-    ids = list(held)
-    variants = pool.variants("eval", np.array(ids, int)) if pool.variants else held.values()
+def _one_of_each(held: dict[int, Key]) -> list[int]:
+    """Repeats of a task would pass for independent evidence, and narrow every interval."""
     first: dict[Key, int] = {}
-    for i, variant in zip(ids, variants, strict=True):
-        first.setdefault(variant, i)
+    for i, key in held.items():
+        first.setdefault(key, i)
     return list(first.values())

@@ -15,7 +15,7 @@ class EnvWorker:
     """An instance, and a thread that runs its episodes. That thread outlives a call that hangs."""
 
     def __init__(self, spec: EnvSpec, timeout: float, own_thread: bool) -> None:
-        self.env = GuardedEnv(spec, timeout, own_thread=own_thread)
+        self.env = GuardedEnv(spec, timeout, own_thread=own_thread, renews=True)
         self._thread = CallThread() if own_thread else None
         self._latest: Future[Any] | None = None
 

@@ -1,6 +1,7 @@
 """What every stage works with: the model, its devices, and where its episodes come from."""
 
 import contextlib
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from turnax.algos.policy.transformer import Variables
 from turnax.algos.trajectory import End, Trajectory
 from turnax.experiments.config.schema import Config
+from turnax.experiments.core import hosts
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.placement import place
@@ -52,6 +54,7 @@ class TrainContext(contextlib.ExitStack):
         if self.judge:
             self.models["rl.judge.name"] = self.judge.fingerprint
         self._trained_rows: set[Key] = set()
+        self._history: History | None = None  # as the run's folder has it
         self.learner = Learner(model.arch, devices, config.micro_batch_tokens)
         if source is None:
             return
@@ -99,14 +102,28 @@ class TrainContext(contextlib.ExitStack):
         self._trained_rows |= marks
         return True
 
-    def history(self, run: Path | None) -> History:
-        """What the policy will have been trained on, once the stages have read their files.
+    def begin_history(self, run: Path | None) -> None:
+        """Records the tasks and the rows that the stages will train on.
 
-        `run` is the folder of a run that resumes.
+        `run` is the folder of a run that resumes. Only the first host calls this.
         """
         source = self.task_source
         known = source.split.history if source else history_of(self.config, run)
-        return known.joined(History(rows=frozenset(self._trained_rows)))
+        self._write_history(known.joined(History(rows=frozenset(self._trained_rows))))
+
+    def save_history(self) -> None:
+        """Adds the tasks that have been played, in a pool that was too large to record whole."""
+        if self.task_source is None or (own := self.task_source.split.played) is None:
+            return
+        played = frozenset(itertools.chain(*hosts.gather(list(own))))
+        own.clear()
+        if self._history and not played <= self._history.tasks:
+            self._write_history(self._history.joined(History(tasks=played)))
+
+    def _write_history(self, history: History) -> None:
+        assert self.folder
+        history.write(self.folder.path)
+        self._history = history
 
     def place(self, tree: Any) -> Any:
         """Weights, or a state that holds them, on the devices."""

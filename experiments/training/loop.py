@@ -133,6 +133,7 @@ class Loop:
         is_best, must_stop = np.any(hosts.gather([is_best, bool(self.signals)]), axis=0)
         is_due = at.step % config.checkpoint_every == 0 or at.step == config.plan[at.stage]
         if is_due or is_best or must_stop:
+            self.context.save_history()
             self.checkpoints.save(
                 at,
                 score=score,

@@ -110,7 +110,7 @@ def train(
             folder.claim(config)
             info |= {"evaluated_on": evaluated_on(config, source)} if source else {}
             folder.describe(config, info | {"kept_checkpoints": kept}, None if resumed else model)
-            context.history(begun).write(folder.path)
+            context.begin_history(begun)
             if not resumed:
                 keep_base(folder, config, frozen)
             buckets.upload(folder.path)  # so that any other command finds whose folder this is

@@ -38,6 +38,7 @@ class RunLogger:
         source: TaskSource | None,
     ) -> None:
         self._run, self._config, self._chat, self._log = folder.path, config, chat, log
+        self._task_set = source.split.checksum(config.eval.split) if source else None
         self._secrets = source.secrets if source else ()
         self._alarms = AlarmMonitor(read_metrics(self._run))  # a resumed run goes on where it was
         self._evaluated_on, self._has_noted_truncation = folder.evaluated_on(), False
@@ -66,6 +67,7 @@ class RunLogger:
         result |= {"split": config.eval.split, "tasks": len(evaluator.request.tasks)}
         result |= {"evaluated_on": self._evaluated_on, **lost_counts(evaluator.held_out)}
         result["temperature"] = evaluator.request.temperature
+        result["task_set"] = self._task_set
         result["by_task"] = finite(np.atleast_2d(by_task(evaluator.held_out))[-1].tolist())
         result |= {"checklist": checklist(evaluator, config.checklist, config.checklist.areas)}
         evaluations.write(

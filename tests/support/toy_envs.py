@@ -74,6 +74,18 @@ class Brittle(Ascii):
         return observation, reward or float("nan"), *rest
 
 
+class Fragile(Ascii):
+    """A message that is not ASCII breaks the instance for good."""
+
+    is_dead = False
+
+    def step(self, action):
+        self.is_dead |= not action[:1].isascii()
+        if self.is_dead:
+            raise BrokenPipeError(action)
+        return "", 1.0, True, False, {"success": True}
+
+
 class Scheduled(Ascii):
     training_step = None
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from turnax.experiments.core import statistics
-from turnax.experiments.runs import evaluations
 from turnax.experiments.runs.formatting import RETURN, SUCCESS, headline
 from turnax.experiments.studies.comparison.methods import Method, Run
 
@@ -34,12 +33,8 @@ def _by_task(method: Method, metric: str) -> np.ndarray | None:
 
 
 def _results(run: Run, metric: str) -> list[float | None]:
-    path, last = run.path / "eval" / f"{evaluations.DURING_TRAINING}.json", run.rows[-1]
-    stored = evaluations.read(path) if path.exists() else {}
-    if stored.get("policy") != f"{last['stage']}-{last['step']}":
-        return []
-    results: list[float | None] = stored.get("by_task", [])
-    return results if headline(last) == metric else [0.0] * len(results)  # none had a verdict
+    results: list[float | None] = run.last_evaluation.get("by_task", [])
+    return results if headline(run.rows[-1]) == metric else [0.0] * len(results)  # no verdicts
 
 
 def _error(method: Method, metric: str) -> float:

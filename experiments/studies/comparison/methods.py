@@ -86,6 +86,13 @@ class Run:
         """The hashes of the user's files."""
         return dict(self.info.get("sources", {}))
 
+    @functools.cached_property
+    def last_evaluation(self) -> dict[str, Any]:
+        """The result that training kept, if it is of the last step."""
+        path, last = self.path / "eval" / f"{evaluations.DURING_TRAINING}.json", self.rows[-1]
+        stored = evaluations.read(path) if path.exists() else {}
+        return stored if stored.get("policy") == f"{last['stage']}-{last['step']}" else {}
+
     def curve(self, metric: str) -> dict[int, float]:
         return scores.curve(self.rows, metric)
 
@@ -160,6 +167,12 @@ class Method:
         """Its settings and files that may change what an episode is paid."""
         every = self.settings | self.runs[0].sources
         return {key: value for key, value in every.items() if scores.may_change_reward(key)}
+
+    @property
+    def task_sets(self) -> set[tuple[Any, ...]]:
+        """Stands for the tasks that its runs were evaluated on."""
+        results = (run.last_evaluation for run in self.runs)
+        return {tuple(map(result.get, ("split", "tasks", "task_set"))) for result in results}
 
     def final_share(self, metric: str) -> float:
         return float(np.mean([run.rows[-1].get(metric) or 0 for run in self.runs]))

@@ -119,6 +119,8 @@ def pairs(
         x, y, chance = methods[i], methods[j], statistics.improvement(finals[i], finals[j])
         if is_reward(metric) and x.reward_settings != y.reward_settings:
             higher = "their rewards may differ"
+        elif metric.startswith("eval/") and x.task_sets != y.task_sets:
+            higher = "they met other tasks"
         elif min(len(x.runs), len(y.runs)) < ENOUGH_SEEDS:
             higher = "too few seeds to tell"
         elif corrected >= statistics.LEVEL:

@@ -56,7 +56,9 @@ class Baselines:
     def summary(self) -> dict[str, dict[str, Any]]:
         """On the held-out tasks."""
         judged = any(e.has_verdict for episodes in self.by_agent.values() for e in episodes)
-        kept = {name: [e for e in self._on("eval", name) if not e.error] for name in self.by_agent}
+        kept = {
+            name: [e for e in self._on("eval", name) if _is_counted(e)] for name in self.by_agent
+        }
         return {
             name: {
                 "tasks": len(episodes),
@@ -127,3 +129,8 @@ class Baselines:
             )
             if paid:
                 yield f"reward: on {paid} of {tasks} tasks, {who} fails and is paid like the expert"
+
+
+def _is_counted(episode: Episode) -> bool:
+    """A script that crashed the environment has failed, unless its task cannot be scored."""
+    return episode.error is None or (bool(episode.rewards) and NO_REWARD not in episode.error)

@@ -11,11 +11,12 @@ import numpy as np
 from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.tasks.datasets.dataset import PromptDataset
 from turnax.experiments.tasks.datasets.rows import Row
-from turnax.experiments.tasks.identity import Key, content_key, prompt_marks
+from turnax.experiments.tasks.identity import Key, as_later, content_key, prompt_marks
 from turnax.experiments.tasks.pools import Split, split_by_content, split_tasks
 from turnax.experiments.tasks.splits import Needs, Pool, choose_split
 
-_FEWEST_QUESTIONS = 20  # fewer are stock questions, about whatever the system message holds
+# Stock questions, about whatever the system message holds, are few or are each asked often.
+_FEW_QUESTIONS, _OFTEN = 20, 10
 
 
 def split_dataset(path: Path, dataset: PromptDataset, needs: Needs) -> tuple[PromptDataset, Split]:
@@ -28,8 +29,8 @@ def split_dataset(path: Path, dataset: PromptDataset, needs: Needs) -> tuple[Pro
     marks["eval"] = marks["train"]
     if options.eval_tasks:
         marks["eval"] = [prompt_marks(row.messages) for row in rows["eval"]]
-    # Formats 1 and 2, which reserved no task, always split by the question.
-    by_system = needs.history.reserved != 0 and _has_stock_questions(rows["train"])
+    # Formats 1 and 2, which kept no record of their tasks, always split by the question.
+    by_system = needs.history.has_all_tasks and _has_stock_questions(rows["train"])
 
     def keys(side: str, ids: np.ndarray) -> list[Key]:
         if options.task_key:
@@ -47,8 +48,7 @@ def split_dataset(path: Path, dataset: PromptDataset, needs: Needs) -> tuple[Pro
     pool = Pool(
         ids=ids,
         keys=keys,
-        marks=lambda side, ids: [set(marks[side][i]) for i in ids],
-        variants=lambda side, ids: [marks[side][i].whole for i in ids],
+        marks=lambda side, ids: [{*marks[side][i], as_later(marks[side][i].question)} for i in ids],
         is_cheap=True,
     )
     split = choose_split(pool, needs)
@@ -60,7 +60,7 @@ def _has_stock_questions(rows: Sequence[Row]) -> bool:
     questions: set[str] = set()
     for row in rows:
         questions.add(_content(row, None, with_system=False))
-        if len(questions) >= _FEWEST_QUESTIONS:
+        if len(questions) >= _FEW_QUESTIONS and len(rows) < _OFTEN * len(questions):
             return False
     systems = {row.messages[0]["content"] for row in rows if row.messages[0]["role"] == "system"}
     return len(systems) > len(questions)

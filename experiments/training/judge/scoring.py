@@ -68,7 +68,7 @@ class Judge:
             rewards=rewards.astype(np.float32),
             success=success,
             metrics=metrics,
-            has_verdict=episodes.valid,
+            has_verdict=None,
         )
 
     def against_verifier(self, scored: Trajectory, original: Trajectory) -> Metrics:

@@ -76,7 +76,7 @@ def _record(config: Config, state: RLState, episodes: Trajectory, decay: float) 
     if not episodes.has_success:  # every task then stays untried, and all are drawn alike
         return state
     size = config.rl.group_size
-    columns = (x.reshape(-1, size) for x in (episodes.success, episodes.counted))
+    columns = (x.reshape(-1, size) for x in (episodes.success, episodes.valid))
     new = curriculum.record_outcomes(state.curriculum, episodes.task[::size], *columns, decay=decay)
     return dataclasses.replace(state, curriculum=CurriculumState(*jax.device_get(new)))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.runs import TOYS, context_and_weights, toy_config, trainer_and_state
-from turnax.algos.trajectory import End
+from turnax.algos.trajectory import End, has_success
 from turnax.experiments import evaluate, train
 from turnax.experiments.core.plugins import load_plugin
 from turnax.experiments.evaluation.metrics import success_metrics
@@ -42,16 +42,24 @@ def test_an_answer_that_breaks_the_grader_fails_and_is_paid_least(nan):
 
 
 @pytest.mark.parametrize(("first", "last"), [(3, 9), (20, 10**9)], ids=["passes", "goes on"])
-def test_an_outage_is_left_out(monkeypatch, first, last):
+def test_an_outage_is_left_out_of_training(monkeypatch, first, last):
     monkeypatch.setattr(load_plugin(f"{TOYS}:Outage"), "calls", [])
     episodes = play("Outage", f"env.first={first}", f"env.last={last}", "rollout.threads=false")
     assert (episodes.end == End.ENV_ERROR).sum() == min(last, 32) - first
     assert End.AGENT_ERROR not in episodes.end
-    assert success_metrics(outcomes_of(episodes, 8))["success"] == 1
+    # It cannot be told from an environment that does not repeat itself, so it flatters no rate.
+    assert success_metrics(outcomes_of(episodes, 8))["success"] == episodes.valid.mean()
 
 
 def test_an_environment_may_say_that_an_error_is_an_outage():
-    assert set(play("Brittle", "env.is_outage=true").end) == {End.FINISHED, End.ENV_ERROR}
+    episodes = play("Brittle", "env.is_outage=true")
+    assert set(episodes.end) == {End.FINISHED, End.ENV_ERROR}
+    assert success_metrics(outcomes_of(episodes, 8))["success"] == 1
+
+
+def test_an_instance_that_an_action_has_killed_is_replaced():
+    episodes = play("Fragile", "rollout.parallel=8")
+    assert set(episodes.end) == {End.FINISHED, End.AGENT_ERROR}
 
 
 def test_a_task_that_breaks_whatever_is_done_is_a_failure_and_is_not_trained_on():
@@ -60,9 +68,15 @@ def test_a_task_that_breaks_whatever_is_done_is_a_failure_and_is_not_trained_on(
     assert success_metrics(outcomes_of(episodes, 8))["success"] == 0.5
 
 
+def test_a_failure_that_is_only_presumed_gives_an_environment_no_notion_of_success():
+    ends = np.array([End.TURN_LIMIT, End.AGENT_ERROR, End.ENV_ERROR])
+    assert not has_success(np.array([False, True, True]), np.zeros(3, bool), ends)
+
+
 def test_a_verdict_outlives_its_reward():
     episodes = play("Odd", "env.fault=reward", "env.value=null")
-    assert (episodes.lost.mean(), episodes.counted.all(), episodes.success.all()) == (0.5, 1, 1)
+    figures = success_metrics(outcomes_of(episodes, 8))
+    assert (figures["success"], figures["lost_episodes"], figures["tasks"]) == (1, 16, 4)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -11,6 +11,7 @@ from support.runs import TOY, TOYS
 from turnax.experiments import UserError, compare, load_config, sweep, train
 from turnax.experiments.core import statistics
 from turnax.experiments.core.stopwatch import Stopwatch
+from turnax.experiments.runs import evaluations
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.scores import score
 from turnax.scripts import measure_coverage
@@ -162,3 +163,12 @@ def test_compiling_is_no_training_time(tmp_path):
     assert 0 == watches[1].compiling < watches[0].compiling <= watches[0].seconds
     write_run(tmp_path / "runs/a", last={"eval/success": 1, "time/step": 9, "time/compile": 7})
     assert compare(tmp_path / "runs", tmp_path / "out")[0]["summary"][0]["seconds"] == 2
+
+
+def test_methods_that_met_other_tasks_have_no_winner(tmp_path):
+    for seed in range(12):
+        run = tmp_path / f"runs/{seed}"
+        write_run(run, f"rl.epochs={1 + seed % 2}", seed=seed, last={"eval/success": seed % 2})
+        result = {"format_version": 1, "policy": "rl-2", "task_set": seed % 2, "checklist": {}}
+        evaluations.write(run, result, evaluations.DURING_TRAINING)
+    assert compare(tmp_path / "runs", tmp_path / "out")[0]["pairs"][0]["higher"].endswith("tasks")

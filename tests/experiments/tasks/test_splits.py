@@ -16,10 +16,13 @@ from turnax.experiments import (
     read_metrics,
     train,
 )
+from turnax.experiments.config.loading import to_dict
 from turnax.experiments.core.plugins import load_plugin
 from turnax.experiments.core.seeding import fair_sample
+from turnax.experiments.data.conversations import Conversation
 from turnax.experiments.tasks.episode import Start
 from turnax.experiments.tasks.history import History
+from turnax.experiments.tasks.identity import row_marks
 from turnax.experiments.tasks.sources import open_source
 from turnax.experiments.tasks.splits import Needs, Pool, choose_split
 
@@ -78,13 +81,15 @@ def test_whatever_the_pool_no_held_out_key_can_be_trained_on(seed):
     split = choose_split(pool, Needs(evaluated=64))
     trained = set(keys["train"][split.ids["train"]].tolist()) - split.avoided
     # A later evaluation of the trained policy may ask for more tasks, or for fewer.
-    for later in (split, *(choose_split(pool, Needs(n, split.history)) for n in (8, 64, 900))):
+    history = split.history.joined(History(tasks=frozenset(trained)))
+    for later in (split, *(choose_split(pool, Needs(n, history)) for n in (8, 64, 900))):
         held = keys["eval"][later.ids["eval"]].tolist()
-        assert later.ids["train"].tolist() == split.ids["train"].tolist() != []
         assert len(held) == len(set(held)) > 0 or later.held_out == "fresh seeds"
         assert trained.isdisjoint(held) or later.held_out != "held-out tasks"
-    # One from before any task was reserved has been trained on all of them.
-    old = choose_split(pool, Needs(64, History(reserved=0)))
+    resumed = choose_split(pool, Needs(64, history))
+    assert all(np.array_equal(resumed.ids[side], split.ids[side]) for side in keys)
+    # One that kept no record may have been trained on all of them.
+    old = choose_split(pool, Needs(64, History(has_all_tasks=False)))
     assert len(old.ids["train"]) == sizes[0]
     is_apart = set(keys["train"].tolist()).isdisjoint(keys["eval"][old.ids["eval"]].tolist())
     assert is_apart or old.held_out != "held-out tasks"
@@ -130,6 +135,7 @@ def test_no_stage_plays_a_held_out_map_and_the_others_are_counted(tmp_path, pool
     assert 0 < np.mean([row["rollout/metrics/replaced_task"] for row in rows[1:]]) < 0.6
     wider = evaluate(tmp_path, ["checklist.areas=[]", "eval.tasks=500"])
     assert wider["evaluated_on"] == "held-out tasks"
+    evaluate(tmp_path, ["checklist.areas=[]", "env.ids=30000", "eval.tasks=500"])  # other sides
     assert pools["PLAYED"]["train"].isdisjoint(pools["PLAYED"]["eval"])
 
 
@@ -182,6 +188,7 @@ def test_a_question_stays_on_one_side_however_it_is_worded(tmp_path):
     by_key = open_environment(dataset_config(path, task_key="n")).dataset.tasks
     trained, held = ({row.columns["n"] for row in by_key[side]} for side in ("train", "eval"))
     assert (len(trained), len(held), trained & held) == (40, 10, set())
+    assert len(by_key["eval"]) == 10  # more wordings are no more evidence
     with pytest.raises(UserError, match="has no 'm'"):
         open_environment(dataset_config(path, task_key="m"))
 
@@ -224,6 +231,21 @@ def test_what_an_earlier_run_trained_on_is_not_held_out(tmp_path, answered):
     Path(some).unlink()
     config = dataset_config(answered, "policy.merges=null", f"policy={tmp_path / 'warm'}")
     assert prompts_of(open_environment(config), "eval") == held[3:]
+    (tmp_path / "tasks.yaml").write_text(json.dumps(to_dict(dataset_config(answered))))
+    for named in ({"policy": str(tmp_path / "warm")}, {"against": [f"{tmp_path / 'warm'}@sft-1"]}):
+        assert evaluate(tmp_path / "tasks.yaml", ["checklist.areas=[]"], **named)["tasks"] == 5
+    (tmp_path / "warm/trained_on.npz").unlink()  # as in format 2, and its data file is gone too
+    assert open_environment(config).held_out == "tasks that may have been trained on"
+
+
+def test_a_held_out_question_in_a_later_turn_is_not_trained_on(answered):
+    config = dataset_config(answered, f"sft.data={answered}", "sft.steps=1")
+    spec = open_environment(config)
+    for side, is_held_out in [("train", False), ("eval", True)]:
+        texts = "Hello.", "Hello.", prompts_of(spec, side)[0][0], "A"
+        roles = ["user", "assistant"] * 2
+        row = Conversation([{"role": r, "content": x} for r, x in zip(roles, texts, strict=True)])
+        assert bool(row_marks(row) & spec.split.marks) == is_held_out
 
 
 def test_a_run_whose_file_was_edited_holds_out_nothing_that_it_has_trained_on(tmp_path, answered):
