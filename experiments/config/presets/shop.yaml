@@ -3,4 +3,4 @@ extends: sop
 env:
   name: shop
   reward: dense
-steps: 100
+steps: 200
