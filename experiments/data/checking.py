@@ -18,6 +18,7 @@ from turnax.experiments.data.conversations import (
     write_rows,
 )
 from turnax.experiments.data.reading import Row, read_rows
+from turnax.experiments.data.templated import has_marker
 from turnax.experiments.models.template import Message, calls_as_text
 
 _COUNTS = (
@@ -68,6 +69,11 @@ def convert_data(
     if pairs + calls > path.is_dir():
         raise UserError("a recordings folder can be written as pairs or as calls, one at a time")
     if not path.is_dir():
+        if all(row.text_prompt and has_marker(row.text_prompt.text) for row in read_rows(path)):
+            raise UserError(
+                f"{path} has templated prompts, which as messages would be templated twice. "
+                "Train on the file as it is."
+            )
         return write_records((row.record for row in read_rows(path)), out)
     if calls:
         return write_rows(recordings.calls(path), out)

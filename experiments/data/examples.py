@@ -1,5 +1,6 @@
 """Conversations as tokens, and batches of them."""
 
+import functools
 import logging
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -12,9 +13,11 @@ from turnax.envs.turns import parse_turn
 from turnax.experiments.config.schema import OfflineConfig
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.conversations import Conversation, Pair, Record, is_trained
-from turnax.experiments.data.reading import rows_to_train
+from turnax.experiments.data.reading import Row, TextPrompt, read_rows, rows_to_train
+from turnax.experiments.data.templated import are_templated, has_marker
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.model import Model
+from turnax.experiments.models.templated_text import TemplatedText
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +49,44 @@ def encode(chat: Chat, conversation: Conversation, most: int | None = None) -> E
     return example(tokens, turn)
 
 
+class _TemplatedRows:
+    """Finds and encodes the rows of a file whose prompts have been through the chat template."""
+
+    def __init__(self, path: Path, chat: Chat, declared: bool | None) -> None:
+        self._path = path
+        self._text = TemplatedText(chat)
+        self._declared = declared
+
+    def prompt(self, row: Row) -> TextPrompt | None:
+        """Returns a row's prompt if it is templated. Most files need no second pass to tell."""
+        if (prompt := row.text_prompt) is None:
+            return None
+        may_be = (
+            self._declared or has_marker(prompt.text) or self._text.is_conversation(prompt.text)
+        )
+        return prompt if may_be and self._is_file_templated else None
+
+    def encode(self, prompt: TextPrompt, conversation: Conversation, most: int) -> Example:
+        if prompt.added_keys:
+            raise UserError(f"{prompt.added_keys[0]!r} cannot be added to a templated prompt")
+        *earlier, answer = conversation.messages
+        if not any(map(is_trained, conversation.messages)):
+            return example([], [])
+        if any(map(is_trained, earlier)) or answer.get("tool_calls"):
+            raise UserError(
+                "a templated prompt takes one answer, as text. For several turns or for "
+                "tool_calls, give the prompt as messages."
+            )
+        read, said = self._text.exchange(prompt.text, answer["content"], most)
+        return example(read + said, [-1] * len(read) + [0] * len(said))
+
+    @functools.cached_property
+    def _is_file_templated(self) -> bool:
+        rows = read_rows(self._path)
+        prompts = ((row.where, row.text_prompt.text) for row in rows if row.text_prompt)
+        return are_templated(prompts, self._text.is_conversation, self._declared)
+
+
 def read_examples(
     path: str,
     model: Model,
@@ -54,8 +95,14 @@ def read_examples(
     pairs: bool,
     min_reward: float | None = None,
     may_train_on: Callable[[Record], bool] = lambda record: True,
+    templated: bool | None = None,
 ) -> list[Example]:
-    """A file's conversations, or both sides of each pair. Whatever is left out is reported."""
+    """A file's conversations, or both sides of each pair. Whatever is left out is reported.
+
+    `templated` says whether its text prompts are, where the file is not to decide.
+    """
+    templated_rows = _TemplatedRows(Path(path), model.chat, templated)
+    most = 2 * model.context_length
     limit = min(config.max_tokens or model.context_length, model.context_length)
     wanted = "pairs" if pairs else "trajectories"
     examples: list[Example] = []
@@ -78,14 +125,18 @@ def read_examples(
             left_out.setdefault("of held-out tasks", []).append(row.line)
             continue
         conversations = record.sides() if isinstance(record, Pair) else [record]
+        prompt = templated_rows.prompt(row)
         try:
-            sides = [encode(model.chat, c, 2 * model.context_length) for c in conversations]
-            lose_reasoning += any(_loses_reasoning(model.chat, c) for c in conversations)
+            if prompt:
+                sides = [templated_rows.encode(prompt, c, most) for c in conversations]
+            else:
+                sides = [encode(model.chat, c, most) for c in conversations]
+                lose_reasoning += any(_loses_reasoning(model.chat, c) for c in conversations)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         longest = max(len(side.tokens) for side in sides)
         if longest > limit and config.overlong == "error":
-            more = " or more" * (longest > 2 * model.context_length)  # if it was not read whole
+            more = " or more" * (longest > most)  # if it was not read whole
             raise UserError(
                 f"{where}: the row takes {longest} tokens{more}, and the limit is {limit}. "
                 "Set the stage's overlong=skip to leave such rows out."

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnax.experiments.data.conversations import is_trained, untrained
@@ -38,6 +38,28 @@ def find_layout(row: Fields) -> Layout:
         cause = ", and so lacks either the prompt or the answer"
     wanted = f"{', '.join(_LISTS)}, prompt and completion, or chosen and rejected"
     raise BadField("the row", f"expected one of {wanted}. It has {has}{cause}")
+
+
+def text_prompt(given: Mapping[str, Any], unused: Collection[str], first: Messages) -> str | None:
+    """Returns a row's prompt as it is written, if that is one text and not a list of messages.
+
+    `unused` are the keys that its layout left, and `first` the messages that it read as the prompt.
+    """
+    key = next((key for key in _QUESTIONS if key in given and key not in unused), None)
+    if key and given[key]:
+        return given[key] if isinstance(given[key], str) else None
+    chosen = next((given[key] for key in _CHOSEN if key in given), None)
+    if isinstance(chosen, str) and len(first) == 1 and chosen.startswith(first[0]["content"]):
+        return str(first[0]["content"])  # what the two sides of a pair begin with
+    return None
+
+
+def keys_beside_prompt(given: Mapping[str, Any]) -> list[str]:
+    """Returns the keys whose text is added to a row's prompt."""
+    keys = [key for key in ("system", "system_prompt", "history") if given.get(key)]
+    if given.get("input") and any(key in given for key in _QUESTIONS if key != "input"):
+        keys.append("input")
+    return keys
 
 
 def _chat(row: Fields) -> Parts:

@@ -5,13 +5,13 @@ import dataclasses
 import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.conversations import Conversation, Pair, Record, untrained
 from turnax.experiments.data.fields import BadField, Fields, expect, flag
 from turnax.experiments.data.json_rows import json_rows
-from turnax.experiments.data.layouts import find_layout
+from turnax.experiments.data.layouts import find_layout, keys_beside_prompt, text_prompt
 from turnax.experiments.data.messages import read_messages
 from turnax.experiments.data.padding import is_padded, unpadded
 from turnax.experiments.data.tools import Json, read_tools
@@ -23,6 +23,13 @@ _LABELS = "label", "kto_tag"
 _MOST_NAMED = 20  # unused keys, in a warning
 
 
+class TextPrompt(NamedTuple):
+    """A prompt that is written as one text, and so may have been through a chat template."""
+
+    text: str
+    added_keys: list[str]  # of the row, whose text the record's prompt has too
+
+
 @dataclasses.dataclass(frozen=True)
 class Row:
     line: int  # or in Parquet, its number
@@ -31,6 +38,7 @@ class Row:
     record: Record
     is_labelled_false: bool  # as KTO's undesirable examples are. None of its turns is trained
     unused_keys: set[str]
+    text_prompt: TextPrompt | None
 
 
 def raw_rows(path: Path) -> Iterator[tuple[int, str, Any]]:
@@ -65,7 +73,7 @@ def rows_to_train(path: Path, also_used: Collection[str] = ()) -> Iterator[Row]:
         _log.warning("%s: these keys are not used: %s%s", path, names, more)
 
 
-def _read(value: Any) -> tuple[str, Record, bool, set[str]]:
+def _read(value: Any) -> tuple[str, Record, bool, set[str], TextPrompt | None]:
     row = Fields(value, "", "an object")
     if is_padded(value):
         row = Fields(unpadded(value, _tools(row)), "", "an object")
@@ -75,7 +83,10 @@ def _read(value: Any) -> tuple[str, Record, bool, set[str]]:
     layout = find_layout(row)
     is_eto = _is_sharegpt(row.left.get("chosen"))
     name = layout.name.replace("TRL", "ETO") if is_eto else layout.name
+    given = dict(row.left)
     messages, *sides = layout.read(row)
+    text = text_prompt(given, row.left, messages)
+    prompt = TextPrompt(text, keys_beside_prompt(given)) if text else None
 
     system, field = row.take("system", "system_prompt")
     if system:
@@ -92,7 +103,8 @@ def _read(value: Any) -> tuple[str, Record, bool, set[str]]:
 
     conversation = Conversation(messages, tools, None if reward is None else float(reward), extra)
     unused = {key for key in row.unused() if key.rpartition("[].")[2] not in used}
-    return name, Pair(conversation, *sides) if sides else conversation, is_false, unused
+    record = Pair(conversation, *sides) if sides else conversation
+    return name, record, is_false, unused, prompt
 
 
 def _tools(row: Fields) -> list[Json]:

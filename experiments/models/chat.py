@@ -96,11 +96,11 @@ class Chat:
         *earlier, last = messages
         if last["role"] != "assistant":
             return self.prompt(messages, tools, most)
-        if self._can_render_whole(earlier, tools):
+        own = self.format(tools, earlier)
+        if self._can_render_whole(earlier, tools) and not own.drops_reasoning_of(last):
             escaped = list(map(self._escaped, messages))
             text = unfinished_text(self.template, escaped, self._control.escape(tools))
             return self.pieces.encode(self.pieces.head(text, most))
-        own = self.format(tools, earlier)
         text = self.pieces.head(own.unfinished(self._escaped(last)), most)
         return self.prompt(earlier, tools, most) + self.pieces.encode(text, own.prompt)
 

@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 
+from turnax.envs.turns import THINK
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.control_tokens import MARK
-from turnax.experiments.models.turn_format import without_reasoning
+from turnax.experiments.models.turn_format import reasoning_start, without_reasoning
 
 
 class TemplatedText:
@@ -30,9 +31,28 @@ class TemplatedText:
         """Whether it begins with one of the template's markers, and has its cue to answer."""
         return bool(self._cue) and text.lstrip().startswith(self._starts) and self._cue in text
 
+    def begun_answer(self, text: str) -> str | None:
+        """Returns what follows a prompt's last cue to answer, if it has the template's."""
+        return text.rpartition(self._cue)[2] if self._cue and self._cue in text else None
+
     def encode(self, text: str, most: int) -> list[int]:
-        """It gets the tokenizer's beginning-of-text token, unless it has that already."""
-        ids = self._chat.pieces.encode(self._chat.pieces.head(text, most))
+        return self._with_bos(self._chat.pieces.encode(self._chat.pieces.head(text, most)))
+
+    def exchange(self, prompt: str, answer: str, most: int) -> tuple[list[int], list[int]]:
+        """Returns the tokens of a prompt, and of a turn that goes on from it, with its end."""
+        chat = self._chat
+        if reasoning_start(prompt) and answer.lstrip().startswith(THINK):
+            answer = answer.lstrip().removeprefix(THINK).lstrip("\n")
+        read, said = chat.pieces.split(*(chat.pieces.head(x, most) for x in (prompt, answer)))
+        end = next((i for i, token in enumerate(said) if token in chat.stop_ids), None)
+        if end is None:
+            return self._with_bos(read), [*said, chat.end_id]
+        if chat.pieces.decode(x for x in said[end:] if x not in chat.stop_ids).strip():
+            raise UserError("the answer to a templated prompt goes on after the end of its turn")
+        return self._with_bos(read), said[: end + 1]
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        """Adds the tokenizer's beginning-of-text token, unless the text has that already."""
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
     def _first_word(self, text: str) -> list[str]:

@@ -69,8 +69,16 @@ class TurnFormat:
             return True
         return not message["content"] and (len(calls) == 1 or self._joins_calls)
 
+    def drops_reasoning_of(self, message: Message) -> bool:
+        """Whether the template would drop a turn's finished reasoning, as DeepSeek's does."""
+        thought, _ = split_reasoning(message["content"])
+        return END_THINK in thought and not (self.disables_reasoning or self._keeps_reasoning)
+
     def unfinished(self, message: Message) -> str:
         """Returns what follows the generation prompt in a turn that the model is to go on with."""
+        if self.drops_reasoning_of(message):
+            thought, content = split_reasoning(message["content"])
+            return self._reasoning(thought) + content
         whole = unfinished_text(self._template, [*self._before, message], self._tools)
         return whole[len(self._header) :] if whole.startswith(self._header) else message["content"]
 

@@ -35,6 +35,7 @@ class Action(NamedTuple):
     tokens: Sequence[int] = ()
     logp: Sequence[float] = ()
     out_of_room: bool = False  # it reached the limit on its context, and not only that on a turn
+    opened: str = ""  # the `<think>` that `text` begins with, where the task's prompt wrote it
 
 
 @dataclasses.dataclass

@@ -10,7 +10,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from turnax.envs.turns import split_reasoning
 from turnax.experiments.data.conversations import Pair, Record
+from turnax.experiments.data.turn_markers import readings
 from turnax.experiments.models.template import Message
 
 Key = int  # of 64 bits
@@ -52,9 +54,10 @@ def row_marks(record: Record) -> set[Key]:
     """The marks of every task that a row of a data file could be an episode of."""
     conversation = record.prompt if isinstance(record, Pair) else record
     messages = record.sides()[0].messages if isinstance(record, Pair) else record.messages
-    marks = {mark for both in _marks_before_turns(messages) for mark in both}
-    asked = (message for message in messages[:-1] if message["role"] == "user")
-    marks |= {as_later(prompt_marks([message]).question) for message in asked}
+    marks = _conversation_marks(messages)
+    if messages and messages[0]["role"] == "user":  # which may be a templated prompt
+        for prompt in readings(messages[0]["content"], is_declared=True):
+            marks |= _conversation_marks([*prompt, *messages[1:]])
     if conversation.extra.get("split") == "eval":
         marks |= set(map(as_evaluated, marks))
     if (task := conversation.extra.get("task")) is not None:  # as a harness's recordings have it
@@ -75,10 +78,19 @@ def as_later(mark: Key) -> Key:
     return mark ^ 2
 
 
+def _conversation_marks(messages: Sequence[Message]) -> set[Key]:
+    marks = {mark for both in _marks_before_turns(messages) for mark in both}
+    asked = (message for message in messages[:-1] if message["role"] == "user")
+    return marks | {as_later(prompt_marks([message]).question) for message in asked}
+
+
 def _marks_before_turns(messages: Sequence[Message]) -> Iterator[Marks]:
     question, whole, previous = 0, 0, None
     for message in messages:
-        role, text = message["role"], _normal(message["content"])
+        role, text = message["role"], message["content"]
+        if role == "assistant" and isinstance(text, str):
+            _, text = split_reasoning(text)  # many templates drop an earlier turn's reasoning
+        text = _normal(text)
         if role == "assistant" and previous != "assistant":
             yield Marks(question, whole)
         previous = role

@@ -98,7 +98,7 @@ class EnvRunner:
     ) -> None:
         episode = self.episode
         episode.texts += [action.text, self._visible(observation)]
-        self._add_exchange(action.text, replies)
+        self._add_exchange(action, replies)
         episode.states.append(self._state)
         episode.rewards.append(reward)
         episode.input_tokens += action.input_tokens
@@ -112,11 +112,12 @@ class EnvRunner:
         """The opening, without any start of the first turn that it holds."""
         return self.opening[:-1] if self.opening[-1]["role"] == "assistant" else self.opening
 
-    def _add_exchange(self, text: str, replies: Sequence[Message]) -> None:
+    def _add_exchange(self, action: Action, replies: Sequence[Message]) -> None:
         messages = self.episode.messages
         begun = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+        text = begun + action.text.removeprefix(action.opened) if begun else action.text
         shown = [reply | {"content": self._visible(reply["content"])} for reply in replies]
-        self._exchanges.append([{"role": "assistant", "content": begun + text}, *shown])
+        self._exchanges.append([{"role": "assistant", "content": text}, *shown])
         messages += self._exchanges[-1]
 
     def _add_row(self, shown: Sequence[Message]) -> None:

@@ -10,13 +10,17 @@ from typing import Self
 import numpy as np
 
 from turnax.envs.text import longest_call
+from turnax.envs.turns import END_THINK, THINK
 from turnax.experiments.config.schema import RolloutConfig
 from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import UserError
+from turnax.experiments.data.turn_markers import readings
 from turnax.experiments.models.model import Model
 from turnax.experiments.models.pieces import common_length
-from turnax.experiments.models.template import Message
+from turnax.experiments.models.template import QUESTION, Message
 from turnax.experiments.models.templated_text import TemplatedText
+from turnax.experiments.models.turn_format import system_messages
+from turnax.experiments.tasks.datasets.rows import Row
 from turnax.experiments.tasks.datasets.templated import templated_splits
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.episode import Action, Start
@@ -26,6 +30,7 @@ from turnax.experiments.tasks.runner import EnvRunner
 from turnax.experiments.tasks.samples import TRIAL_TASKS, trials
 
 TURN_TOKENS, EPISODE_TOKENS = 128, 1024  # by default
+_MOST_MEASURED = 1000  # of the longest system messages of a dataset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +89,14 @@ class TokenizedEnv:
             return None
         row = self.env.dataset.tasks[start.split][start.task]
         return messages[-1]["content"] if isinstance(row.prompt, str) else None
+
+    def begun_answer(self, start: Start, messages: Sequence[Message]) -> str:
+        """Returns what a task's prompt has written of the agent's first turn."""
+        if (prompt := self.templated_prompt(start, messages)) is not None:
+            if (begun := self._templated.begun_answer(prompt)) is not None:
+                return begun
+            messages = next(iter(readings(prompt, is_declared=True)), messages)
+        return str(messages[-1]["content"]) if messages[-1]["role"] == "assistant" else ""
 
     def opening(self, start: Start, messages: Sequence[Message]) -> Sequence[int]:
         """Returns the tokens between the prefix and the agent's first."""
@@ -153,8 +166,36 @@ class TokenizedEnv:
                 f"the system prompt and the tools take {len(self.prefix)} tokens or more, "
                 f"and the model's context holds {self.model.context_length}"
             )
+        if config.max_tokens is None:
+            max_tokens += self._own_system_tokens()
         max_tokens = min(max_tokens, room)
         return Limits(max_turns, min(turn_tokens, max_tokens), max_tokens, config.history)
+
+    def _own_system_tokens(self) -> int:
+        """Returns the most tokens that a row's system message and the tools take after the prefix.
+
+        One that the model's context cannot hold is passed over, since no limit would save its row.
+        """
+        tasks = self.env.dataset.tasks if self.env.dataset else {}
+        starts = {
+            self._before_question(split, row) for split, rows in tasks.items() for row in rows
+        }
+        if starts <= {json.dumps(self._system)}:
+            return 0
+        most, sizes = self.model.context_length, []
+        for key in sorted(starts, key=lambda key: (len(key), key))[-_MOST_MEASURED:]:
+            if isinstance(start := json.loads(key), str):
+                sizes.append(len(self._templated.encode(start, most)))
+            else:
+                sizes.append(len(self.chat.prompt([*start, QUESTION], self.env.tools, most)))
+        return max([0, *(size - len(self.prefix) for size in sizes if size < most)])
+
+    def _before_question(self, split: str, row: Row) -> str:
+        """Returns as JSON a row's system messages, or their text if it is templated."""
+        if split in self._templated_splits and isinstance(row.prompt, str):
+            longest = system_messages(row.readings(templated=True)[-1])
+            return json.dumps("\n".join(message["content"] for message in longest))
+        return json.dumps(system_messages(row.messages), default=str)
 
     def _check_a_task_fits(self, env: GuardedEnv) -> None:
         """A task that fails is only lost. Where all that are tried fail, the user is told early."""
@@ -208,17 +249,25 @@ class TokenRunner(EnvRunner):
     def action(self, tokens: Sequence[int], logp: Sequence[float] = ()) -> Action:
         """A turn that was cut short is sent to the environment as far as it got.
 
-        Of a turn that the prompt began, the environment gets what was sampled, as in TRL.
+        Of a turn that the prompt began, the environment gets what was sampled, as in TRL. If the
+        prompt left the reasoning open, it gets the tag too, as it does when the template opens it.
         """
         context = self.episode.rows[-1].tokens
+        opened = ""
         if self._goes_on_from_prompt:
-            text = self._chat.decode_part(tokens)
+            opened = self._chat.reasoning_start(context) or self._open_reasoning()
+            text = opened + self._chat.decode_part(tokens)
         else:
             text = self._chat.decode(tokens, context)
         truncated = not self._chat.ends_turn(tokens)
         size = len(context) + len(tokens) - len(self._tokenized.prefix)
         out_of_room = size >= self._limits.max_tokens
-        return Action(text, len(context), len(tokens), truncated, tokens, logp, out_of_room)
+        return Action(text, len(context), len(tokens), truncated, tokens, logp, out_of_room, opened)
+
+    def _open_reasoning(self) -> str:
+        """Returns the tag if the prompt ends inside the agent's reasoning."""
+        begun = self._tokenized.begun_answer(self.start, self.opening)
+        return f"{THINK}\n" if begun.rfind(THINK) > begun.rfind(END_THINK) else ""
 
     @property
     def _goes_on_from_prompt(self) -> bool:

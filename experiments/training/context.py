@@ -42,6 +42,8 @@ class TrainContext(contextlib.ExitStack):
         source: TaskSource | None,
         devices: Devices,
         folder: RunFolder | None = None,
+        *,
+        resumes: bool = False,
     ) -> None:
         super().__init__()
         model = on_devices(model, config, devices, trains=True)
@@ -49,6 +51,7 @@ class TrainContext(contextlib.ExitStack):
         has_judge = config.rl.judge and "rl" in config.plan
         self.folder, self.judge = folder, Judge(config, model, devices) if has_judge else None
         self.devices = devices
+        self._resumes_old_run = resumes and folder is not None and folder.first_format() <= 2
         self.has_had_verdicts = False
         self.models: dict[str, str] = {}  # the fingerprints of judges and teachers, by config key
         if self.judge:
@@ -93,6 +96,18 @@ class TrainContext(contextlib.ExitStack):
     def score(self, episodes: Trajectory) -> Trajectory:
         """With the rewards that RL trains on: the environment's, unless a judge changes them."""
         return self.judge.score(episodes) if self.judge else episodes
+
+    def is_templated(self, data_file: str) -> bool | None:
+        """Whether a data file's text prompts are templated, or None if the file is to decide.
+
+        A run of format 1 or 2 took none to be, and its data must not change when it resumes.
+        """
+        if self._resumes_old_run:
+            return False
+        source = self.task_source
+        dataset = source.dataset if isinstance(source, EnvSpec) else None
+        is_of_task = data_file in (self.config.sft.data, self.config.preference.data)
+        return dataset.options.templated if dataset and is_of_task else None
 
     def may_train_on(self, record: Record) -> bool:
         """Whether a row of a data file is of no held-out task. If so, it is noted as trained on."""

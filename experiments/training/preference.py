@@ -49,7 +49,12 @@ class PreferenceStage:
         self._from_files = []
         if config.data:
             self._from_files = read_examples(
-                config.data, context.model, config, pairs=True, may_train_on=context.may_train_on
+                config.data,
+                context.model,
+                config,
+                pairs=True,
+                may_train_on=context.may_train_on,
+                templated=context.is_templated(config.data),
             )
         self._checksum = checksum(self._from_files)
         hosts.check_same({"the checksum of the preference data": self._checksum})

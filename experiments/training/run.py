@@ -99,7 +99,9 @@ def train(
         trained, frozen = policies.split_weights(variables)
         state = place(TrainState(trained, frozen, None), devices, config.shard)
 
-        context = stack.enter_context(TrainContext(config, model, source, devices, folder))
+        context = stack.enter_context(
+            TrainContext(config, model, source, devices, folder, resumes=bool(resumed))
+        )
         if hosts.broadcast(has_verdicts(earlier)):
             context.has_had_verdicts = True
         stages = {name: STAGES[name](context) for name in _unfinished(config, resumed)}

@@ -72,14 +72,19 @@ def read_files(context: TrainContext) -> tuple[list[Example], list[Example]]:
         raise UserError(
             "SFT has nothing to learn from: set sft.data, sft.demonstrator or sft.teacher"
         )
-    read = functools.partial(
-        read_examples,
-        model=context.model,
-        config=config,
-        pairs=False,
-        may_train_on=context.may_train_on,
-    )
-    agentic = read(config.data, min_reward=config.min_reward) if config.data else []
+
+    def read(path: str, min_reward: float | None = None) -> list[Example]:
+        return read_examples(
+            path,
+            context.model,
+            config,
+            pairs=False,
+            min_reward=min_reward,
+            may_train_on=context.may_train_on,
+            templated=context.is_templated(path),
+        )
+
+    agentic = read(config.data, config.min_reward) if config.data else []
     general = read(config.general_data) if config.general_data else []
     return agentic, general
 

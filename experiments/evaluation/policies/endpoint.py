@@ -7,6 +7,7 @@ never scored 0.
 
 import contextlib
 import functools
+import json
 import logging
 import math
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from turnax.experiments.core.errors import describe
 from turnax.experiments.data.conversations import Conversation, is_trained
 from turnax.experiments.evaluation.policies.base import Agent, Policy
 from turnax.experiments.models.endpoint import Client, TooLongError
+from turnax.experiments.models.turn_format import system_messages
 from turnax.experiments.tasks.datasets.templated import check_only_messages
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.episode import Action
@@ -30,6 +32,7 @@ _log = logging.getLogger(__name__)
 class EndpointPolicy(Policy):
     def __init__(self, client: Client, rollout: RolloutConfig) -> None:
         self._client, self._turn_tokens = client, rollout.turn_tokens or TURN_TOKENS
+        self._has_default_limit = rollout.max_tokens is None
         self.parallel = client.config.parallel
 
     def agent(self, env: EnvSpec, limits: Limits, temperature: float) -> Agent:
@@ -45,9 +48,10 @@ class EndpointPolicy(Policy):
             _log.warning(message, limit, _CHARACTERS_PER_TOKEN)
 
         @functools.cache
-        def prefix() -> float:
+        def prefix(system: str) -> float:
             """The tokens of the system prompt and the tools, which `max_tokens` leaves out."""
-            reply = self._client.ask(env.messages(["."]), env.tools, temperature, 1)
+            messages = [*json.loads(system), {"role": "user", "content": "."}]
+            reply = self._client.ask(messages, env.tools, temperature, 1)
             return reply.input_tokens - 2  # the full stop, and the cue to answer
 
         def next_action(runner: EnvRunner) -> Action | None:
@@ -65,7 +69,9 @@ class EndpointPolicy(Policy):
                     if sum(map(len, shown)) >= _CHARACTERS_PER_TOKEN * limits.max_tokens:
                         room = 0
                 elif reply.input_tokens + reply.output_tokens > limits.max_tokens:
-                    room = int(limits.max_tokens + prefix() - reply.input_tokens)
+                    start = episode.messages if self._has_default_limit else env.messages([])
+                    system = json.dumps(system_messages(start))
+                    room = int(limits.max_tokens + prefix(system) - reply.input_tokens)
                     reply = ask(room) if 0 < room < reply.output_tokens else reply
                 if room > 0:
                     return Action(

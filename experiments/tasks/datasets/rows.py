@@ -8,6 +8,7 @@ from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.data.fields import BadField
 from turnax.experiments.data.messages import read_messages
 from turnax.experiments.data.reading import raw_rows
+from turnax.experiments.data.turn_markers import readings
 from turnax.experiments.models.template import Message
 from turnax.experiments.tasks.datasets.tables import decoded, table_rows
 
@@ -31,6 +32,12 @@ class Row(NamedTuple):
         messages = list(self.messages)
         messages[self._question_index] = messages[self._question_index] | {"content": question}
         return messages
+
+    def readings(self, templated: bool | None) -> list[list[Message]]:
+        """Returns the messages that its prompt may stand for, given `env.templated`."""
+        if not isinstance(self.prompt, str) or templated is False:
+            return [self.messages]
+        return readings(self.prompt, is_declared=bool(templated)) or [self.messages]
 
     @property
     def _question_index(self) -> int:

@@ -11,11 +11,12 @@ from tokenizers import processors
 from support.data import say, write_rows
 from support.endpoint import serving
 from support.runs import toy_config
-from support.templates import FAITHFUL_TEMPLATES, small_tokenizer, write_with_tokenizer
+from support.templates import FAITHFUL_TEMPLATES, TEMPLATES, small_tokenizer, write_with_tokenizer
 from turnax.algos.trajectory import End
 from turnax.experiments import UserError, load_config, train
-from turnax.experiments.config.schema import RolloutConfig
-from turnax.experiments.data.examples import encode
+from turnax.experiments.config.schema import RolloutConfig, SFTConfig
+from turnax.experiments.data.checking import convert_data
+from turnax.experiments.data.examples import encode, read_examples
 from turnax.experiments.evaluation.checklist.variations import with_rewritten
 from turnax.experiments.evaluation.policies.endpoint import EndpointPolicy
 from turnax.experiments.models.control_tokens import ControlTokens
@@ -23,6 +24,7 @@ from turnax.experiments.models.endpoint import named_client
 from turnax.experiments.models.model import read_model
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks import tokenized as tokenized_module
+from turnax.experiments.tasks.datasets.completions import completion_of
 from turnax.experiments.tasks.datasets.templated import check_only_messages
 from turnax.experiments.tasks.episode import Start
 from turnax.experiments.tasks.guard import GuardedEnv
@@ -155,6 +157,105 @@ def test_a_templated_prompt_is_read_as_it_is(model, reference, start):
     assert play(model, spec, split="eval").rows[0].tokens == held_out["input_ids"]
 
 
+def examples_of(model, rows, **options):
+    write_rows(Path("data.jsonl"), rows)
+    return read_examples("data.jsonl", model, SFTConfig(), pairs="chosen" in rows[0], **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"prompt": TEMPLATED.format("a"), "completion": " hello"}, {}),
+        ({"prompt": TEMPLATED.format("a"), "completion": " hello<stop>\n"}, {}),
+        ({"instruction": TEMPLATED.format("a"), "input": "", "output": " hello"}, {}),
+        ({"prompt": TEMPLATED.format("a"), "chosen": [ANSWER], "rejected": " no"}, {}),
+        ({"prompt": "User: a\nAssistant:", "completion": " hello"}, {"templated": True}),
+    ],
+)
+def test_a_data_file_goes_on_from_a_templated_prompt(model, reference, row, options):
+    tokens, turn = examples_of(model, [row], **options)[0]
+    prompt = next(iter(row.values()))
+    assert tokens[turn < 0].tolist() == reference(prompt)["input_ids"]
+    assert tokens.tolist() == reference(prompt + " hello<stop>")["input_ids"]
+
+
+def test_a_pair_of_whole_templated_texts_goes_on_from_what_they_share(model, reference):
+    sides = {key: f"{TEMPLATED.format('a')} {key}<stop>" for key in ("chosen", "rejected")}
+    for (tokens, _), text in zip(examples_of(model, [sides]), sides.values(), strict=True):
+        assert tokens.tolist() == reference(text)["input_ids"]
+
+
+def test_one_row_of_a_data_file_cannot_bring_in_control_tokens(model):
+    rows = [{"prompt": text, "completion": "b"} for text in (TEMPLATED.format("a"), "plain")]
+    expected = model.chat.opening([say("user", rows[0]["prompt"])], ())
+    for tokens, turn in (
+        examples_of(model, rows)[0],
+        examples_of(model, rows[:1], templated=False)[0],
+    ):
+        assert tokens[turn < 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"system": "Hush"}, "'system' cannot be added"),
+        ({"completion": [CALLING, *RESULTS, ANSWER]}, "takes one answer"),
+        ({"completion": "a<stop>\n<start>user\nb"}, "goes on after the end of its turn"),
+        ({"prompt": "<|user|>a<|assistant|>"}, "not as this policy's are"),
+    ],
+)
+def test_a_templated_row_that_cannot_be_trained_on_is_refused(model, keys, message):
+    with pytest.raises(UserError, match=f"line 1: .*{message}"):
+        examples_of(model, [{"prompt": TEMPLATED.format("a"), "completion": "b"} | keys])
+
+
+def test_templated_prompts_are_not_converted_to_messages():
+    write_rows(Path("data.jsonl"), [{"prompt": "<|user|>a<|assistant|>", "completion": "b"}])
+    with pytest.raises(UserError, match="templated twice"):
+        convert_data("data.jsonl", "out.jsonl")
+
+
+@pytest.mark.parametrize("is_templated", [False, True])
+@pytest.mark.parametrize(
+    ("begun", "is_open"),
+    [("<think>\n", True), ("<think>" + "so " * 40, True), ("<think>a</think>", False), ("", False)],
+)
+def test_no_call_is_run_in_reasoning_that_the_prompt_opened(model, is_templated, begun, is_open):
+    question = "Begin with <think>"
+    text = TEMPLATED.format(question).replace("First,", begun)
+    prompt = text if is_templated else [say("user", question), say("assistant", begun)]
+    spec = spec_of([prompt], "env.tools=own.py:stock")
+    episode = play(model, spec, [CALLING])
+    assert episode.metrics["calls"] == (0 if is_open else 2)
+    said = completion_of(spec.dataset.tasks["train"][0], episode, ["stock"]).messages[0]
+    assert (said["content"], "reasoning_content" in said) == ("", is_open)
+    if not is_templated:
+        assert episode.messages[1]["content"].count("<think>") == begun.count("<think>")
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "r1-distill"])
+def test_the_reasoning_of_a_begun_answer_is_kept(tmp_path, name):
+    folder = write_with_tokenizer(tmp_path / "m", TEMPLATES[name], small_tokenizer("bytes"))
+    spec = spec_of([[say("user", "a"), say("assistant", "So", reasoning_content="why")]])
+    model = read_model(folder)
+    text = model.chat.pieces.decode(play(model, spec).rows[0].tokens)
+    assert text.endswith("assistant\n<think>\nwhy\n</think>\n\nSo")
+
+
+@pytest.mark.parametrize("is_templated", [False, True])
+def test_the_default_limit_has_room_for_each_rows_system_message(model, is_templated):
+    prompts = [
+        TEMPLATED.format("a").replace("rules", x)
+        if is_templated
+        else [say("system", x), say("user", "a")]
+        for x in ("hi", "#" * 1100, "#" * 50_000)
+    ]
+    model, spec = dataclasses.replace(model, context_length=4096), spec_of(prompts)
+    ends = [play(model, spec, [ANSWER], task).end for task in range(3)]
+    assert ends == [End.FINISHED, End.FINISHED, End.ENV_ERROR]
+    assert 2100 < TokenizedEnv(model, spec, RolloutConfig()).limits.max_tokens < 2200
+
+
 def test_what_templated_prompts_share_is_computed_once(model):
     config = config_of([TEMPLATED.format(i) for i in range(10)], "env.eval_tasks=null")
     prefix = TokenizedEnv(model, open_environment(config), RolloutConfig()).prefix
@@ -253,6 +354,7 @@ def test_a_huge_earlier_message_is_never_tokenised_whole(folder, monkeypatch, ea
     model = read_model(folder)
     spec = spec_of([[*earlier, say("user", "b")], "short"])
     assert play(model, spec, max_tokens=99).end == End.ENV_ERROR
+    assert play(model, spec).end == End.ENV_ERROR
     if len(earlier) == 1:
         with pytest.raises(UserError, match="the system prompt and the tools take"):
             play(model, dataclasses.replace(spec_of(["a"]), system_prompt="word. " * 50_000))
