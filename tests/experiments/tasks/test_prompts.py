@@ -20,7 +20,7 @@ from turnax.experiments.data.examples import encode, read_examples
 from turnax.experiments.evaluation.checklist.variations import with_rewritten
 from turnax.experiments.evaluation.policies.endpoint import EndpointPolicy
 from turnax.experiments.models.control_tokens import ControlTokens
-from turnax.experiments.models.endpoint import named_client
+from turnax.experiments.models.endpoint import Client, Reply, named_client
 from turnax.experiments.models.model import read_model
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks import tokenized as tokenized_module
@@ -28,6 +28,7 @@ from turnax.experiments.tasks.datasets.completions import completion_of
 from turnax.experiments.tasks.datasets.templated import check_only_messages
 from turnax.experiments.tasks.episode import Start
 from turnax.experiments.tasks.guard import GuardedEnv
+from turnax.experiments.tasks.runner import EnvRunner
 from turnax.experiments.tasks.samples import sample_texts
 from turnax.experiments.tasks.sources import open_environment
 from turnax.experiments.tasks.tokenized import TokenizedEnv, TokenRunner, text_limits
@@ -123,6 +124,21 @@ def test_an_endpoint_gets_a_result_for_each_of_its_calls():
     _, turn, *results = requests[-1]["messages"]
     assert [m["content"] for m in results] == ["731", "732"]
     assert [m["tool_call_id"] for m in results] == [call["id"] for call in turn["tool_calls"]]
+
+
+def test_an_endpoints_default_limit_leaves_out_each_rows_system_message(monkeypatch):
+    def ask(self, messages, *_, **__):
+        return Reply("b", sum(len(message["content"]) for message in messages), 1, False)
+
+    monkeypatch.setattr(Client, "ask", ask)
+    config = config_of([[say("system", x), say("user", "a")] for x in ("hi", "#" * 1100)])
+    with serving(lambda _: ANSWER) as (name, _):
+        policy = EndpointPolicy(named_client(name, config.endpoint), config.rollout)
+        spec = open_environment(config)
+        agent = policy.agent(spec, text_limits(spec, config.rollout), 0.0)
+        with GuardedEnv(spec, 60) as env:
+            runner = EnvRunner(env, 1).reset(Start("train", 1, 0))
+            assert runner.run(agent(runner, None)).episode.end == End.FINISHED
 
 
 def test_rows_whose_conversations_begin_differently_each_get_their_own_start(tmp_path):
