@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from turnax.experiments.config.schema import Config
 from turnax.experiments.config.settings import hidden_changes, is_hidden, settings_like
 from turnax.experiments.core.buckets import taking_urls
 from turnax.experiments.core.errors import UserError
@@ -22,7 +23,8 @@ from turnax.experiments.evaluation.target import EvalTarget, PolicyRef
 from turnax.experiments.rollout.failures import failure_shares, fitting_signal
 from turnax.experiments.runs import evaluations
 from turnax.experiments.runs.sources import changed, find_sources
-from turnax.experiments.tasks.sources import evaluated_on, is_scored
+from turnax.experiments.tasks.pools import TRAINING_TASKS, UNCHECKED
+from turnax.experiments.tasks.sources import TaskSource, evaluated_on, is_scored
 
 _log = logging.getLogger(__name__)
 
@@ -76,14 +78,13 @@ def evaluate(
     evaluator = evaluator_of(own)
     result: dict[str, Any] = {"format_version": evaluations.FORMAT_VERSION} | result_of(own, None)
     sampled = "success" in areas and "success" in result and settings.checklist.samples > 1
-    lost = result["lost_episodes"] / result["episodes"], settings.checklist.max_lost
     result |= {
         "split": settings.eval.split,
         "evaluated_on": evaluated_on(settings, source),
         "overrides": _overrides(target),
         "changed_files": _changed_files(target),
         "advice": fitting_signal(failure_shares(evaluator.sampled())) if sampled else None,
-        "gate": judge(settings.gate, result["checklist"], *lost) if settings.gate else None,
+        "gate": _verdict(settings, source, result) if settings.gate else None,
         "against": [],
     }
     if record:
@@ -100,6 +101,17 @@ def evaluate(
         if target.run:
             _keep(target.run.path, result)
     return dict(finite(result))
+
+
+def _verdict(settings: Config, source: TaskSource, result: dict[str, Any]) -> dict[str, Any]:
+    lost = result["lost_episodes"] / result["episodes"]
+    is_contaminated = settings.eval.split == "eval" and source.held_out in (
+        TRAINING_TASKS,
+        UNCHECKED,
+    )
+    return judge(
+        settings.gate, result["checklist"], lost, settings.checklist.max_lost, is_contaminated
+    )
 
 
 def _changed_files(target: EvalTarget) -> list[str]:

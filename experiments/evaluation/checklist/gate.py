@@ -27,9 +27,16 @@ def gated_areas(config: Config) -> set[str]:
 
 
 def judge(
-    thresholds: dict[str, Threshold], checklist: Checklist, lost: float, max_lost: float
+    thresholds: dict[str, Threshold],
+    checklist: Checklist,
+    lost: float,
+    max_lost: float,
+    is_contaminated: bool = False,
 ) -> dict[str, Any]:
-    """Lost episodes fail it too, since errors that strike only failures would flatter a policy."""
+    """Lost episodes fail it too, since errors that strike only failures would flatter a policy.
+
+    So does an evaluation that asked for held-out tasks, and found that they were trained on.
+    """
     entries = {name: entry for own in checklist.values() for name, entry in own.items()}
     absent = {"value": None, "not_measured": "the environment has no such field"}
     failures = {
@@ -39,6 +46,8 @@ def judge(
     }
     if lost > max_lost:
         failures["lost_episodes"] = f"{lost:.1%} were lost to errors, above checklist.max_lost"
+    if is_contaminated:
+        failures["evaluated_on"] = "no task is known to be held out from this policy"
     return {"passed": not failures, "checked": list(thresholds), "failures": failures}
 
 

@@ -236,6 +236,9 @@ def test_what_an_earlier_run_trained_on_is_not_held_out(tmp_path, answered):
         assert evaluate(tmp_path / "tasks.yaml", ["checklist.areas=[]"], **named)["tasks"] == 5
     (tmp_path / "warm/trained_on.npz").unlink()  # as in format 2, and its data file is gone too
     assert open_environment(config).held_out == "tasks that may have been trained on"
+    gated = "checklist.areas=[]", "checklist.samples=1", "gate.success.min=0"
+    result = evaluate(tmp_path / "tasks.yaml", gated, policy=str(tmp_path / "warm"))
+    assert list(result["gate"]["failures"]) == ["evaluated_on"]
 
 
 def test_a_held_out_question_in_a_later_turn_is_not_trained_on(answered):
