@@ -3,6 +3,7 @@
 Nothing here may be applied to what a policy reads, since what is secret is partly a guess.
 """
 
+import functools
 import json
 import os
 import re
@@ -35,6 +36,7 @@ _CREDENTIAL_NAME = re.compile(
 )
 # Under one of these, words are an ordinary option, as in `submit_token: FINAL_ANSWER`.
 _AMBIGUOUS_NAME = re.compile(r"(^|_)(secrets?|pass|auth|cookie|key|token)(_|\d|$)")
+_KEY_NAME = re.compile(r"(^|_)(secrets?|pass|auth|cookie|key|token)(_?\d+)?$")
 # Keys of tables, tokens of text, and facts about a secret.
 _HARMLESS_NAME = re.compile(
     r"(^|_)(eos|bos|pad|unk|sep|mask|stop|start|end|answer|label|prompt|question|input|output"
@@ -132,7 +134,7 @@ def is_secret(leaf: Any, names: Names) -> bool:
     """Says whether a whole value is taken for a secret. A reference to a variable is none."""
     if type(leaf) is int:
         return leaf >= 1000 and _has_name(_CREDENTIAL_NAME, names)  # and not `max_passwords: 3`
-    if not (isinstance(leaf, str) and leaf) or re.fullmatch(r"(\w+ )?\$\{\w+\}", leaf):
+    if not (isinstance(leaf, str) and leaf) or re.fullmatch(r"(\w+ )?\$\{\w+(:text)?\}", leaf):
         return False
     if _has_name(_CREDENTIAL_NAME, names):
         return True
@@ -144,6 +146,11 @@ def is_credential(text: str, names: Names) -> bool:
     names = tuple(name for name in names if name != "PWD")  # the shell's working directory
     is_long_key = _has_name(_AMBIGUOUS_NAME, names) and _RANDOM.fullmatch(text) is not None
     return _has_name(_CREDENTIAL_NAME, names) or is_long_key
+
+
+def is_key(text: str, names: Names) -> bool:
+    """Says whether a value is a key even if it is all digits: `token` is, and `token_count` not."""
+    return is_credential(text, names) or (_has_name(_KEY_NAME, names) and is_secret(text, names))
 
 
 def has_secret_name(names: Names) -> bool:
@@ -195,13 +202,34 @@ def _is_distinctive(key: str) -> bool:
 
 
 def _spellings(keys: Iterable[str]) -> list[str]:
-    """Returns each key as it is, in JSON and in a URL. Longer ones, which may hold others, lead."""
-    spellings = set()
-    for key in filter(_is_distinctive, keys):
-        in_json = json.dumps(key)[1:-1]
-        in_url = urllib.parse.quote(key, safe="", errors="replace")
-        spellings |= {key, in_json, in_json.replace("/", r"\/"), in_url}
+    """Returns every spelling of each key. Longer ones, which may hold others, lead."""
+    spellings = {text for key in filter(_is_distinctive, keys) for text in _spellings_of(key)}
     return sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
+
+
+@functools.lru_cache(256)
+def _spellings_of(key: str) -> frozenset[str]:
+    """Returns a key as it is, in a URL, and quoted up to twice, as in the `repr` of some JSON."""
+    in_url = {
+        quote(key, safe=safe, errors="replace")
+        for quote in (urllib.parse.quote, urllib.parse.quote_plus)
+        for safe in ("", "/")
+    }
+    once = _quoted(key)
+    twice = {again for text in once for again in _quoted(text)}
+    return frozenset({key, *in_url, *once, *twice})
+
+
+def _quoted(text: str) -> set[str]:
+    """Returns what a text becomes between the quotes of JSON or of Python's `repr`."""
+    in_json = {json.dumps(text, ensure_ascii=is_ascii)[1:-1] for is_ascii in (True, False)}
+    # `repr` escapes a single quote only if there is also a double one, which may lie outside a key.
+    longer = text + '"'
+    as_bytes = longer.encode(errors="replace")
+    in_repr = {repr(longer)[1:-2], ascii(longer)[1:-2], repr(as_bytes)[2:-2]}
+    with_slashes = {own.replace("/", r"\/") for own in in_json}
+    with_bare_quotes = {own.replace(r"\'", "'") for own in in_repr}
+    return in_json | in_repr | with_slashes | with_bare_quotes
 
 
 def _secret_of(match: re.Match[str]) -> str | None:

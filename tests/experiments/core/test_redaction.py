@@ -4,6 +4,7 @@ import json
 import os
 import random
 import sys
+import urllib.parse
 
 import pytest
 
@@ -171,6 +172,17 @@ def test_a_short_password_is_redacted_in_each_spelling_and_a_placeholder_is_not(
     keys = secrets_in({"password": 'p@ss"w0rd', "api_key": "none"})
     text = f"""p@ss"w0rd {json.dumps('p@ss"w0rd')} p%40ss%22w0rd none"""
     assert redacted(text, keys) == '[key] "[key]" [key] none'
+
+
+def test_a_key_is_redacted_however_python_or_json_quotes_it():
+    rng = random.Random(0)
+    quotes = [str, repr, ascii, json.dumps, lambda text: json.dumps(text, ensure_ascii=False)]
+    quotes += [lambda text: repr(text.encode()), lambda text: repr(f'"{text}"')]
+    for _ in range(50):
+        key = "private1" + "".join(rng.choices("\"'\\/é\n +", k=4)) + "x"
+        texts = [outer(inner(key)) for outer in quotes for inner in quotes]
+        for text in [*texts, urllib.parse.quote(key), urllib.parse.urlencode({"key": key})]:
+            assert "private" not in redacted(text, [key])
 
 
 @pytest.mark.parametrize(
