@@ -1,7 +1,7 @@
 """Checks an `algo` section against the parts that it names, and fills in their defaults."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue, StrictBool, StrictInt
 
 from turnax.algos.algorithms import ALGORITHMS, INPUTS, PARTS
 from turnax.experiments.config import schema
-from turnax.experiments.config.parts import find_part
+from turnax.experiments.config.parts import Part, find_part
 from turnax.experiments.config.paths import located
 from turnax.experiments.config.validation import checked
 from turnax.experiments.core.errors import UserError, suggestion
@@ -38,16 +38,12 @@ _RANGES: dict[str, Any] = {
 
 def complete_algorithm(given: dict[str, Any], where: str) -> dict[str, Any]:
     """An `algo` section with its parts and all their keywords written out."""
-    name = given.get("name", "grpo" if where == "algo" else "dpo")
-    settings = _from_file(name) if isinstance(name, str) and is_plugin(name) else {"extends": name}
-    if not isinstance(base := settings.pop("extends"), str) or base not in ALGORITHMS:
-        raise UserError(f"unknown algorithm {base!r}. {suggestion(base, ALGORITHMS)}")
+    name, base, settings = _named(given, where)
     stage, chosen = _stage_of(base), settings | given
     merged = ALGORITHMS[base] | chosen | {"name": name}
     own = ["name", *PARTS[stage], *(_ONLINE_KEYS if stage == "rl" else ())]
     section = {key: merged[key] for key in own if key in merged}
-    for kind in (kind for kind in PARTS[stage] if kind != "selector" or merged.get(kind)):
-        part = find_part(stage, kind, merged[kind])
+    for part in _parts(stage, merged):
         for key, default in part.options().items():
             if key in section or key in schema.AlgoConfig.__dataclass_fields__:
                 raise UserError(f"{where}.{key} is already taken: rename that keyword of your part")
@@ -58,7 +54,7 @@ def complete_algorithm(given: dict[str, Any], where: str) -> dict[str, Any]:
             elif (value := chosen.get(key, default)) is not ...:
                 section[key] = checked(JsonValue, value, f"{where}.{key}")
             else:
-                offer = ", ".join(INPUTS[stage][kind])
+                offer = ", ".join(INPUTS[stage][part.kind])
                 raise UserError(f"{part} needs {where}.{key}, or else one of the inputs {offer}")
     # An algorithm's settings for a part go with it, if the config has replaced that part.
     parts = {kind: (ALGORITHMS[base] | settings).get(kind) for kind in PARTS[stage]}
@@ -73,6 +69,27 @@ def complete_algorithm(given: dict[str, Any], where: str) -> dict[str, Any]:
         hint = f"Set rl.{unknown[0]}." if is_shared else suggestion(unknown[0], {*own, *section})
         raise UserError(f"{where}.{unknown[0]} is not a setting of {name}. {hint}")
     return section
+
+
+def option_functions(given: dict[str, Any], where: str) -> dict[str, Callable[..., Any]]:
+    """Returns the function that takes each of an `algo` section's options, by its dotted key."""
+    _, base, settings = _named(given, where)
+    parts = _parts(_stage_of(base), ALGORITHMS[base] | settings | given)
+    return {f"{where}.{key}": part.function for part in parts for key in part.options()}
+
+
+def _named(given: dict[str, Any], where: str) -> tuple[Any, str, dict[str, Any]]:
+    """Returns a section's name, the built-in algorithm under it, and a user's file's settings."""
+    name = given.get("name", "grpo" if where == "algo" else "dpo")
+    settings = _from_file(name) if isinstance(name, str) and is_plugin(name) else {"extends": name}
+    if not isinstance(base := settings.pop("extends"), str) or base not in ALGORITHMS:
+        raise UserError(f"unknown algorithm {base!r}. {suggestion(base, ALGORITHMS)}")
+    return name, base, settings
+
+
+def _parts(stage: str, section: dict[str, Any]) -> list[Part]:
+    kinds = [kind for kind in PARTS[stage] if kind != "selector" or section.get(kind)]
+    return [find_part(stage, kind, section[kind]) for kind in kinds]
 
 
 def _allowed(key: str, default: Any) -> Any:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from turnax.experiments.config import references
-from turnax.experiments.config.algorithms import complete_algorithm
+from turnax.experiments.config.algorithms import complete_algorithm, option_functions
 from turnax.experiments.config.paths import located, split_command
-from turnax.experiments.config.references import REFERENCES, is_private, map_keys, map_texts
+from turnax.experiments.config.references import REFERENCES, Taker, is_private, map_keys, map_texts
 from turnax.experiments.config.schema import AlgoConfig, Config, EnvConfig, HarnessConfig
 from turnax.experiments.config.stored import read_stored
 from turnax.experiments.config.validation import checked
@@ -45,7 +45,8 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Iterable[str]
     layer = merge(_read(source), parse_overrides(overrides))
     if found := [key for key in SWEEP_KEYS if key in layer]:
         raise UserError(f"{found[0]} goes at the top of a sweep file, which `turnax sweep` runs")
-    layer = references.resolved(layer)
+    layer = references.resolved(layer)  # among which are the names of the algorithm's parts
+    layer = references.resolved(layer, _algorithm_options(layer))
     for key, value in flatten(layer).items():
         if is_private(key) and not key.startswith("endpoint."):  # which few commands use
             _read_private(key, value)  # a variable that is not set fails now
@@ -138,13 +139,13 @@ def shareable(config: Config) -> Layer:
     return {key: x for key, x in storable(config).items() if key not in ("mlflow", "endpoint")}
 
 
-def with_secrets(section: Layer, where: str) -> Layer:
-    """Returns a section as its user must get it: with variables read, and no secret missing."""
+def with_secrets(section: Layer, where: str, taker: Taker | None = None) -> Layer:
+    """Returns a section as `taker` must get it: with variables read, and no secret missing."""
 
     def read(key: str, value: Any) -> Any:
         if HIDDEN in str(value):
             raise UserError(f"{key} holds a secret, which a run does not store. Give it again.")
-        return _read_private(key, value) if is_private(key) else value
+        return _read_private(key, value, taker) if is_private(key) else value
 
     return map_keys(read, section, f"{where}.")
 
@@ -236,8 +237,22 @@ def _by_variable(text: str, names: Names) -> str:
     return f"${{{min(holders)}}}" if holders else text
 
 
-def _read_private(key: str, value: Any) -> Any:
-    return map_texts(functools.partial(references.read_private, key), key, value)
+def _read_private(key: str, value: Any, taker: Taker | None = None) -> Any:
+    if key.startswith(references.ALGORITHMS) and isinstance(value, str):
+        return variables.expanded(value, key)  # any that is not text was read on loading
+    return map_texts(functools.partial(references.read_private, key, taker=taker), key, value)
+
+
+def _algorithm_options(layer: Layer) -> dict[str, Taker]:
+    functions: dict[str, Taker] = {}
+
+    def note(section: Layer, key: str) -> Layer:
+        if key != "env":
+            functions.update(option_functions(section, key))
+        return section
+
+    _map_open(layer, note)
+    return functions
 
 
 def _map_open(layer: Layer, change: Callable[[Layer, str], Layer], start: str = "") -> Layer:

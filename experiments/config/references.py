@@ -5,26 +5,28 @@ address. It may hold a secret under any name, so a `Config` keeps its references
 where the value is used. Every other key is a setting of turnax's own, and is read on loading.
 """
 
-import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from turnax.experiments.config.paths import CODE_KEYS, COMMAND_KEY, PATH_KEYS, located
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import all_keys
 from turnax.experiments.core import variables
-from turnax.experiments.core.redaction import Names, has_secret_name, is_credential, map_leaves
+from turnax.experiments.core.declared_types import declared_types
+from turnax.experiments.core.redaction import Names, has_secret_name, is_key, map_leaves
 
 Layer = dict[str, Any]
+Taker = Callable[..., Any]  # the function or the class whose parameters a section's options are
 
 REFERENCES = "references"  # the field of a `Config` that says which settings came from variables
 _OWN_KEYS = {*all_keys(Config), *CODE_KEYS, *PATH_KEYS}
 _ADDRESSES = COMMAND_KEY, "harness.url", "harness.public_url", "mlflow.uri"
-_ALGORITHMS = "algo.", "preference.algo."
-_OPEN_SECTIONS = "env.", "endpoint.body.", *_ALGORITHMS
+ALGORITHMS = "algo.", "preference.algo."
+_OPEN_SECTIONS = "env.", "endpoint.body.", *ALGORITHMS
+_TEXT_KEYS = {*_ADDRESSES, *CODE_KEYS, *PATH_KEYS}
 _BARE_REFERENCE = re.compile(r"(?<!\$)\$([A-Z_][A-Z\d_]*)")
 
 
@@ -80,17 +82,24 @@ def with_braces(key: str, text: str, names: Names) -> str:
     return _BARE_REFERENCE.sub(r"${\1}", text) if is_whole_secret or key == "mlflow.uri" else text
 
 
-def resolved(layer: Layer) -> Layer:
-    """Reads the `Written` texts in turnax's own settings, and notes each under `REFERENCES`."""
+def resolved(layer: Layer, parts: Mapping[str, Taker] | None = None) -> Layer:
+    """Reads the `Written` texts in turnax's own settings, and notes each under `REFERENCES`.
+
+    `parts` has the function that takes each of an algorithm's options. Those that are not text are
+    read too, since they are checked on loading.
+    """
     references = list(layer.get(REFERENCES, ()))
 
     def resolve(key: str, written: Any) -> Any:
         items = written if isinstance(written, list) else [written]
         if not any(isinstance(item, Written) for item in items):
             return written
-        if is_private(key) and not _is_hyperparameter(key, written):
-            return written
-        value = map_texts(lambda text, _: _read_setting(key, text), key, written)
+        if is_private(key):
+            value = _hyperparameter(key, written, parts or {})
+            if isinstance(value, str | list):
+                return written
+        else:
+            value = map_texts(lambda text, _: _read_setting(key, text), key, written)
         references.append([key, written, value])
         return value
 
@@ -98,48 +107,43 @@ def resolved(layer: Layer) -> Layer:
     return layer | {REFERENCES: references} if references else layer
 
 
-def read_private(key: str, text: str, names: Names) -> Any:
-    """Returns what a text under a private key stands for."""
+def read_private(key: str, text: str, names: Names, taker: Taker | None = None) -> Any:
+    """Returns what a text under a private key stands for, in the type that `taker` declares."""
     if key == COMMAND_KEY:  # turnax sets these for each episode, and a shell there may read them
         return variables.expanded(text, key, keep=_is_for_the_episode)
-    value = variables.expanded(text, key)
-    is_text = key in _ADDRESSES or is_credential(value, names)  # a password may look like a number
-    return value if is_text else variables.value_of(text, key)
+    types = _declared(key, names, taker)
+    if not types and is_key(variables.expanded(text, key), names):
+        types = {str}
+    return variables.value_of(text, key, types)
 
 
 def _is_for_the_episode(name: str) -> bool:
     return name.startswith("TURNAX_") and name not in os.environ
 
 
-def _is_hyperparameter(key: str, written: Any) -> bool:
-    """An algorithm's numbers are checked on loading, like turnax's own settings."""
-    if not (key.startswith(_ALGORITHMS) and isinstance(written, str)):
-        return False
-    return not isinstance(read_private(key, written, (key,)), str)
+def _hyperparameter(key: str, written: Any, parts: Mapping[str, Taker]) -> Any:
+    """Reads a text under one of the options in `parts`, and returns anything else as it is."""
+    for option, function in parts.items():
+        if isinstance(written, str) and f"{key}.".startswith(f"{option}."):
+            return read_private(key, written, (key,), function)
+    return written
 
 
 def _read_setting(key: str, text: str) -> Any:
     if not isinstance(text, Written):
         return text
-    read = variables.expanded if key in _TEXT_KEYS else variables.value_of
-    return located(key, read(text, key), text.folder)
+    return located(key, variables.value_of(text, key, setting_types(key)), text.folder)
 
 
-def _text_keys(kind: Any, start: str = "") -> Iterator[str]:
-    """Yields the keys of a section that take text, in which `2024` is therefore no number."""
-    for field in dataclasses.fields(kind):
-        kinds = list(_kinds_in(field.type))
-        if str in kinds:
-            yield start + field.name
-        for section in filter(dataclasses.is_dataclass, kinds):
-            yield from _text_keys(section, f"{start}{field.name}.")
+def setting_types(key: str) -> set[type]:
+    """Returns the scalar types that turnax itself declares for a key."""
+    if key in _TEXT_KEYS:
+        return {str}
+    return {float} if key == "env.invalid_reward" else declared_types(Config, key.split("."))
 
 
-def _kinds_in(annotation: Any) -> Iterator[Any]:
-    if isinstance(annotation, type):
-        yield annotation
-    for inner in get_args(annotation):
-        yield from _kinds_in(inner)
-
-
-_TEXT_KEYS = {*_text_keys(Config), *CODE_KEYS, *PATH_KEYS}
+def _declared(key: str, names: Names, taker: Taker | None) -> set[type]:
+    if (types := setting_types(key)) or taker is None:
+        return types
+    section = next(start for start in _OPEN_SECTIONS if key.startswith(start))
+    return declared_types(taker, ".".join(names).removeprefix(section).split("."))

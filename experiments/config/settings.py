@@ -111,7 +111,7 @@ def _stands_for(key: str, setting: Any, value: Any) -> bool:
     if _DIGEST.fullmatch(str(setting)):
         return bool(setting == _digest(value))
     if HIDDEN in str(setting):  # a run that has no digests can check only what lay around a secret
-        around = map(re.escape, str(setting).split(HIDDEN))
+        around = map(re.escape, variables.expanded_if_set(str(setting)).split(HIDDEN))
         return re.fullmatch(".*".join(around), str(value), re.DOTALL) is not None
     return _value(key, setting) in (value, _UNKNOWN)
 

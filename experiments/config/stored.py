@@ -31,7 +31,7 @@ def read_stored(run: Path) -> dict[str, Any]:
     if SETTINGS in info:
         layer = _with_recorded(layer, info[SETTINGS])
     else:
-        layer = map_keys(_from_before_references, layer)
+        layer = map_keys(from_before_references, layer)
     layer = map_keys(functools.partial(_relocated, run), layer)
     endpoint = layer.get("endpoint")
     # Format 1 wrote its default out, which would now read as leave to send that key anywhere.
@@ -58,8 +58,11 @@ def _with_recorded(layer: dict[str, Any], recorded: dict[str, Any]) -> dict[str,
     return layer | {REFERENCES: references} if references else layer
 
 
-def _from_before_references(key: str, value: Any) -> Any:
-    """In a run that records no settings, only a secret or MLflow's address could be a reference."""
+def from_before_references(key: str, value: Any) -> Any:
+    """Returns the value in a `Config` that means what this one did up to format 2.
+
+    Only a secret or MLflow's address could then be a reference.
+    """
 
     def upgrade(text: str, names: Names) -> str:
         text = with_braces(key, text, names)

@@ -1,15 +1,17 @@
 """References to environment variables in a config: `${NAME}`, and `$${NAME}` for that text."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from turnax.experiments.core.errors import UserError
 
-REFERENCE = re.compile(r"(?P<escape>\$)?\$\{(?P<name>[A-Za-z_]\w*)\}", re.ASCII)
-_SCALAR = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|true|false|null", re.ASCII)
+REFERENCE = re.compile(r"(?P<escape>\$)?\$\{(?P<name>[A-Za-z_]\w*)(?P<as_text>:text)?\}", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_WORDS = {"true": True, "false": False, "null": None}
 
 
 def names_in(text: str) -> list[str]:
@@ -44,10 +46,30 @@ def expanded_if_set(text: str) -> str:
     return expanded(text, "", keep=lambda name: name not in os.environ)
 
 
-def value_of(text: str, key: str) -> Any:
-    """Like `expanded`, but a lone reference may also give a number, a boolean or None."""
-    value = expanded(text, key)
-    return json.loads(value) if is_one_reference(text) and _SCALAR.fullmatch(value) else value
+def value_of(text: str, key: str, types: Set[type] = frozenset()) -> Any:
+    """Like `expanded`, but a lone reference may also give a number, a boolean or None.
+
+    `types` are those that the key is declared to take. Unless they rule out text, a value is
+    converted only if it would be written back the same, so `3.10` stays text.
+    """
+    value, reference = expanded(text, key), REFERENCE.fullmatch(text)
+    if not reference or reference["escape"] or reference["as_text"]:
+        return value
+    scalar = _scalar(value)
+    if types and str not in types:
+        return scalar
+    fits = not types or type(scalar) in types or (type(scalar) is int and float in types)
+    return scalar if fits and json.dumps(scalar) == value else value
+
+
+def _scalar(text: str) -> Any:
+    """Returns the number, the boolean or the None that a text spells, or else the text."""
+    word = text.strip().lower()
+    if not _NUMBER.fullmatch(word):
+        return _WORDS.get(word, text)
+    with contextlib.suppress(ValueError):
+        return int(word)
+    return float(word)
 
 
 def escaped(text: str) -> str:

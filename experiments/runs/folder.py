@@ -16,19 +16,20 @@ from typing import Any
 
 import filelock
 
-from turnax.experiments.config.loading import flatten, from_dict, from_variables, storable
+from turnax.experiments.config.loading import flatten, from_dict, from_variables, storable, to_dict
 from turnax.experiments.config.paths import map_paths, paths_in
-from turnax.experiments.config.references import is_private
+from turnax.experiments.config.references import is_private, map_keys
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.settings import hidden_changes, is_hidden, settings, settings_like
 from turnax.experiments.config.stored import (
     FORMAT_1_DEFAULTS,
     FORMAT_VERSION,
     SETTINGS,
+    from_before_references,
     read_stored,
 )
-from turnax.experiments.config.yaml_files import dump_yaml, read_yaml
-from turnax.experiments.core import buckets, files
+from turnax.experiments.config.yaml_files import dump_yaml
+from turnax.experiments.core import buckets, files, variables
 from turnax.experiments.core.devices import Devices, on_all_hosts
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.redaction import HIDDEN, masked
@@ -40,6 +41,10 @@ from turnax.experiments.tasks.pools import HELD_OUT, TRAINING_TASKS
 _LOCK = ".turnax.lock"
 _LIBRARIES = "turnax jax jaxlib flax optax orbax-checkpoint gymnasium numpy transformers"
 _log = logging.getLogger(__name__)
+_LITERAL_TEXT = (
+    "warning: %s began when ${NAME} in %s was plain text, and goes on with that text. "
+    "A new run would read the variable, unless you write $${NAME}."
+)
 # These change how a run is carried out, and not what it is.
 _FREE_KEYS = (
     "devices",
@@ -77,6 +82,10 @@ class RunFolder:
         return (self.path / "run.json").is_file()
 
     @property
+    def has_checkpoints(self) -> bool:
+        return any(self.path.glob("checkpoints/*[0-9]"))
+
+    @property
     def recordings(self) -> Path:
         return self.path / "recordings"
 
@@ -106,11 +115,12 @@ class RunFolder:
 
         Runs are the same, as far as their configs go, if these are equal.
         """
-        own, info = settings(self.config()), self.info()
+        config, info = self.config(), self.info()
+        own = settings(config)
         if SETTINGS in info:
             return own | {key: x for key, x in info[SETTINGS].items() if is_hidden(x)}
-        written = flatten(read_yaml(self.path / "config.yaml")).items()
-        return own | {k: masked(x, (k,)) for k, x in written if is_private(k) and "${" in str(x)}
+        private = {key: x for key, x in flatten(to_dict(config)).items() if is_private(key)}
+        return own | {k: masked(x, (k,)) for k, x in private.items() if variables.names_in(str(x))}
 
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path, list(self.config().plan))
@@ -130,12 +140,29 @@ class RunFolder:
         return self.first_format() <= 2 or bool(self.info().get("accepted_changes"))
 
     def resumed_config(self, given: Config) -> Config:
-        """A run that began when evaluation was greedy by default stays so, to keep one curve."""
-        if given.eval.temperature is not None or not (self.path / "config.yaml").exists():
+        """Returns what a command meant to the release that began the run.
+
+        Up to format 2, `${NAME}` was mostly plain text, and evaluation was greedy by default.
+        """
+        if not (self.path / "config.yaml").exists() or self.first_format() > 2:
             return given
-        if self.first_format() > 2 or self.config().eval.temperature != 0:
+        if literal := self.literal_texts(given):
+            given = from_dict(map_keys(literal.get, to_dict(given)))
+        if given.eval.temperature is not None or self.config().eval.temperature != 0:
             return given
         return dataclasses.replace(given, eval=dataclasses.replace(given.eval, temperature=0.0))
+
+    def literal_texts(self, given: Config) -> dict[str, Any]:
+        """Returns the run's value of each key in which it took the given `${NAME}` as text."""
+        if self.first_format() > 2:
+            return {}
+        stored, flat = flatten(to_dict(self.config())), flatten(to_dict(given))
+        written = flat | from_variables(given)
+        return {
+            key: value
+            for key, value in stored.items()
+            if key in flat and flat[key] != value == from_before_references(key, written[key])
+        }
 
     def model(self, template_kwargs: Mapping[str, Any] | None = None) -> Model:
         policy, model = self.config().policy, read_model(self.path / "model", template_kwargs)
@@ -164,7 +191,7 @@ class RunFolder:
 
     def check_sources(self, config: Config) -> None:
         """Raises if a file of the user's has changed since the run's first results."""
-        if any(self.path.glob("checkpoints/*[0-9]")):
+        if self.has_checkpoints:
             stored, sources = self.info().get("sources"), find_sources(config)
             if stored is None and sources:
                 message = "warning: %s is of format 1, so it cannot tell if your files have changed"
@@ -242,6 +269,8 @@ def check_resumable(folder: RunFolder, config: Config, accept_changes: bool) -> 
     _check_ours(folder)
     if (folder.path / "config.yaml").exists():
         _check_same_run(folder, folder.resumed_config(config), accept_changes)
+        if folder.has_checkpoints and (keys := folder.literal_texts(config)):
+            _log.warning(_LITERAL_TEXT, folder.path, ", ".join(keys))
         if not accept_changes:
             folder.check_sources(config)
     elif (folder.path / "metrics.jsonl").exists():

@@ -3,17 +3,25 @@
 import dataclasses
 import json
 import random
+from pathlib import Path
+from typing import Literal
 
 import pytest
 
 from support.runs import contents, toy_config
 from turnax.experiments import UserError, evaluate, load_config, train, write_report
-from turnax.experiments.config.loading import storable, with_addresses, with_secrets
+from turnax.experiments.config.loading import (
+    load_env_config,
+    storable,
+    with_addresses,
+    with_secrets,
+)
 from turnax.experiments.config.settings import settings, settings_like
 from turnax.experiments.config.yaml_files import dump_yaml, read_yaml
 from turnax.experiments.core.variables import escaped, expanded
 from turnax.experiments.runs.folder import RunFolder, check_resumable
 from turnax.experiments.studies.sweeps.grid import read_sweep
+from turnax.experiments.tasks.environments import open_env_spec
 
 HARNESS = {"policy": "tiny", "algo": "grpo", "harness": {"tasks": "tasks.jsonl"}}
 
@@ -33,6 +41,10 @@ def set_variables(monkeypatch):
         ("steps=${X}", "7"),
         ("rl.learning_rate=${X}", "1e-4"),
         ("algo.eps_high=${X}", "0.3"),
+        ("algo.eps_high=${X}", "0.30"),
+        ("algo={name: dapo, eps_low: ${X}}", "2e-1"),
+        ("seed=${X}", "007"),
+        ("rl.importance_sampling=${X}", "false"),
         ("shard=${X}", "true"),
         ("algo=${X}", "cispo"),
         ("env=${X}", "game"),
@@ -40,7 +52,7 @@ def set_variables(monkeypatch):
         ("curriculum=${X}", "off"),
         ("order=[sft, ${X}]", "rl"),
         ("wandb={project: run-${X}}", "7"),
-        ("gate.success.min=${X}", "0.5"),
+        ("gate.success.min=${X}", "0.50"),
     ],
 )
 def test_a_variable_gives_the_config_that_its_value_would(override, value, set_variables):
@@ -62,6 +74,79 @@ def test_an_option_gets_numbers_and_a_text_or_a_password_stays_text(set_variable
         "pin": "007",
         "urls": ["db:2024", "${HOST}", "$HOST"],
     }
+
+
+def factory(
+    text: str,
+    rate: float,
+    flag: bool,
+    either: str | int,
+    choice: Literal["1", "2"],
+    path: Path,
+    table: dict[str, list[float]],
+    postponed: "dict[str, float] | None",
+    password: int,
+    count=3,
+    label="a",
+    **rest,
+):
+    """Declares a type in each way that there is."""
+
+
+@pytest.mark.parametrize(
+    ("option", "held", "expected"),
+    [
+        *(("other=${X}", x, x) for x in ["3.10", "1234e56", "1e-4", "-0", "+49", "True", " 1"]),
+        *(("other=${X}", json.dumps(x), x) for x in [3.1, -7, 1e-07, False, None]),
+        ("other=${X:text}", "7", "7"),
+        ("other=[${X:text}, $${X:text}]", "7", ["7", "${X:text}"]),
+        ("token=${X}", "12345678", "12345678"),
+        ("token_count=${X}", "512", 512),
+        ("auth=${X}", "false", False),
+        ("text=${X}", "7", "7"),
+        ("text=${X}", "null", "null"),
+        ("rate=${X}", "1e-4", 1e-4),
+        ("flag=${X}", "False", False),
+        ("either=${X}", "7", 7),
+        ("either=${X}", "0.5", "0.5"),
+        ("choice=${X}", "1", "1"),
+        ("path=${X}", "2024", "2024"),
+        ("table.a=[${X}]", "0.50", {"a": [0.5]}),
+        ("postponed.a=${X}", "0.50", {"a": 0.5}),
+        ("password=${X}", "1234", 1234),
+        ("count=${X}", "007", 7),
+        ("label=${X}", "7", "7"),
+        ("invalid_reward=${X}", "-0.50", -0.5),
+    ],
+)
+def test_an_option_gets_its_declared_type_or_else_keeps_its_spelling(
+    option, held, expected, set_variables
+):
+    set_variables(X=held)
+    options = load_env_config("game", [f"env.{option}"]).options
+    (value,) = with_secrets(options, "env", factory).values()
+    assert repr(value) == repr(expected)
+
+
+@pytest.mark.parametrize("held", ["1.10", "7", "null", "true"])
+def test_a_datasets_system_prompt_is_text(held, tmp_path, set_variables):
+    set_variables(X=held, SECONDS="1e1")
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps({"prompt": f"q{i}"}) + "\n" for i in range(10)))
+    spec = open_env_spec(
+        load_env_config(path, ["env.system_prompt=${X}", "env.timeout=${SECONDS}"])
+    )
+    assert (spec.system_prompt, spec.dataset.options.timeout) == (held, 10)
+
+
+def test_a_users_part_gets_the_types_that_it_declares(tmp_path, set_variables):
+    set_variables(X="0.50", N="7")
+    source = "def mine(rewards, *, rate=1.0, label='a', other=None): return rewards"
+    (tmp_path / "mine.py").write_text(source)
+    options = "algo.rate=${X}", "algo.label=${N}", "algo.other=${X}"
+    config = load_config("game", [f"algo.advantage={tmp_path}/mine.py:mine", *options])
+    read = with_secrets(config.algo.options, "algo")
+    assert (read["rate"], read["label"], read["other"]) == (0.5, "7", "0.50")
 
 
 def test_any_text_can_be_written(set_variables):
@@ -186,6 +271,30 @@ def test_a_run_that_recorded_no_settings_resumes(name, stored, given, tmp_path, 
     check_resumable(RunFolder(tmp_path), toy_config("Ascii", f"env.{name}={given}"), False)
     with pytest.raises(UserError, match="holds a different run"):
         check_resumable(RunFolder(tmp_path), toy_config("Ascii"), False)
+
+
+@pytest.mark.parametrize("text", ["In bash write ${X}", "${X}", "Write $${x}$$ for maths"])
+def test_a_run_that_took_a_reference_as_text_keeps_that_text(text, tmp_path, set_variables, caplog):
+    def command(written):
+        return toy_config("Ascii", "steps=0", f"env.reply={written}", f"wandb.group={written}")
+
+    def texts(config):
+        return with_secrets(config.env.options, "env")["reply"], config.wandb.group
+
+    set_variables(X="held-by-a-variable")
+    train(command(escaped(text)), tmp_path, progress=False)
+    run, stored = RunFolder(tmp_path), tmp_path / "config.yaml"
+    stored.write_text(stored.read_text().replace(escaped(text), text))
+    info = {key: x for key, x in run.info().items() if key not in ("settings", "first_format")}
+    (tmp_path / "run.json").write_text(json.dumps(info | {"format_version": 2}))
+
+    for _ in ("as it was stored", "once it has been resumed"):
+        assert texts(run.config()) == (text, text)
+        for config in (command(escaped(text)), load_config(stored), command(text)):
+            check_resumable(run, config, accept_changes=False)
+            assert texts(run.resumed_config(config)) == (text, text)
+        train(command(text), tmp_path, progress=False)
+    assert "was plain text" in caplog.text
 
 
 def test_a_sweep_reads_variables_and_names_no_secret_but_keeps_the_names_it_has(set_variables):
