@@ -21,6 +21,7 @@ from turnax.experiments.models.weights import module_name, read_tensors, text_mo
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight")
+_DEFAULT_TARGETS = ["q_proj", "v_proj"]  # PEFT's, for the families that have any
 # With these values, an adapter is plain LoRA on an unchanged base. PiSSA, for one, changes it.
 _PLAIN: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
@@ -28,9 +29,8 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
-# These leave the outputs as they are, or choose modules, which the names of the tensors also do.
+# These leave the outputs as they are.
 _WITHOUT_EFFECT = {
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("auto_mapping", "peft_version", "inference_mode", "lora_dropout", "runtime_config"),
     *("fan_in_fan_out", "ensure_weight_tying", "megatron_core", "qalora_group_size"),
     *("eva_config", "corda_config", "loftq_config"),
@@ -48,6 +48,28 @@ class AdapterConfig:
     use_rslora: bool = False
     rank_pattern: dict[str, int] = dataclasses.field(default_factory=dict)
     alpha_pattern: dict[str, float] = dataclasses.field(default_factory=dict)
+    target_modules: str | list[str] | None = None
+    exclude_modules: str | list[str] | None = None
+    layers_to_transform: int | list[int] | None = None
+    layers_pattern: str | list[str] | None = None
+
+    def adapts(self, module: str) -> bool:
+        """Tells whether PEFT gives a projection an adapter. It ignores the tensors of any other."""
+        if self.exclude_modules and _is_among(self.exclude_modules, module):
+            return False
+        targets = _DEFAULT_TARGETS if self.target_modules is None else self.target_modules
+        if isinstance(targets, str):
+            return targets.lower() == "all-linear" or _is_among(targets, module)
+        return module in targets or (_is_among(targets, module) and self._adapts_layer(module))
+
+    def _adapts_layer(self, module: str) -> bool:
+        layers, lists = self.layers_to_transform, self.layers_pattern or [r"[^.]*"]
+        if layers is None or layers == []:
+            return True
+        for name in [lists] if isinstance(lists, str) else lists:
+            if match := _fullmatch(rf"(?:.*?\.)?{name}\.(?P<layer>\d+)\..*", module):
+                return int(match["layer"]) in ([layers] if isinstance(layers, int) else layers)
+        return False
 
     def rank(self, module: str) -> int:
         return int(_first_match(self.rank_pattern, module, self.r))
@@ -66,7 +88,8 @@ def read_adapter_config(folder: Path, name: str) -> AdapterConfig:
     honoured = {}
     for key, value in read_json_object(folder / ADAPTER_CONFIG).items():
         if key in AdapterConfig.__dataclass_fields__:
-            honoured[key] = {} if value is None and key.endswith("_pattern") else value
+            is_table = key in ("rank_pattern", "alpha_pattern")
+            honoured[key] = {} if value is None and is_table else value
         elif not _is_plain(key, value):
             raise UserError(
                 f"unsupported adapter in {name}: it sets {key} to {value!r}. "
@@ -83,7 +106,7 @@ def read_adapter(folder: Path, config: AdapterConfig, arch: Architecture) -> Ada
     path = folder / ADAPTER_WEIGHTS
     if not path.is_file():
         raise UserError(f"{folder} has no {ADAPTER_WEIGHTS}. No other weight format is read.")
-    tensors = read_tensors(path)
+    tensors = {name: x for name, x in read_tensors(path).items() if not _is_unused(name, config)}
     matches = filter(None, map(_TENSOR.fullmatch, tensors))
     modules = {text_model_name(match["module"]): match["module"] for match in matches}
 
@@ -116,7 +139,7 @@ def read_adapter(folder: Path, config: AdapterConfig, arch: Architecture) -> Ada
             "of its base model's attention and MLP projections are read"
         )
     if not adapters:
-        raise UserError(f"{path} has no adapter for the text model")
+        raise UserError(f"{path} has no adapter for the text model that its config targets")
     return adapters
 
 
@@ -157,6 +180,25 @@ def _is_plain(key: str, value: Any) -> bool:
     return key in _WITHOUT_EFFECT or value in (None, False, [], {})
 
 
+def _is_unused(tensor: str, config: AdapterConfig) -> bool:
+    match = _TENSOR.fullmatch(tensor)
+    return match is not None and not config.adapts(match["module"])
+
+
+def _is_among(modules: str | list[str], module: str) -> bool:
+    """To PEFT, one text is a pattern for a whole name, and a list holds the ends of names."""
+    if isinstance(modules, str):
+        return _fullmatch(modules, module) is not None
+    return any(f".{module}".endswith(f".{end}") for end in modules)
+
+
+def _fullmatch(pattern: str, module: str) -> re.Match[str] | None:
+    try:
+        return re.fullmatch(pattern, module)
+    except re.error as error:
+        raise UserError(f"{ADAPTER_CONFIG} has a bad pattern, {pattern!r}: {error}") from None
+
+
 def _tensor_name(module: str, letter: str) -> str:
     return f"base_model.model.{module}.lora_{letter}.weight"
 
@@ -164,11 +206,8 @@ def _tensor_name(module: str, letter: str) -> str:
 def _first_match(patterns: dict[str, Any], module: str, default: float) -> float:
     """Returns the value of the first pattern that matches the end of the name, as PEFT does."""
     for pattern, value in patterns.items():
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return float(value)
-        except re.error as error:
-            raise UserError(f"{ADAPTER_CONFIG} has a bad pattern, {pattern!r}: {error}") from None
+        if _fullmatch(rf"(.*\.)?({pattern})", module):
+            return float(value)
     return default
 
 

@@ -1,6 +1,9 @@
 """Against the PEFT library, in both directions. These need the `parity` extra."""
 
 import json
+import re
+import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -82,6 +85,28 @@ def test_an_adapter_that_peft_wrote_computes_what_it_does_there(base, tmp_path, 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
+    "changes",
+    [
+        {"target_modules": ["q_proj", "mlp.up_proj", "proj"]},
+        {"target_modules": r".*\.1\..*_proj"},
+        {"target_modules": None},
+        {"exclude_modules": ["down_proj"]},
+        {"target_modules": "all-linear", "exclude_modules": r".*\.mlp\..*"},
+        {"target_modules": ["v_proj", "model.layers.0.mlp.up_proj"], "layers_to_transform": 1},
+        {"target_modules": ["v_proj"], "layers_to_transform": [0], "layers_pattern": "layers"},
+    ],
+)
+def test_matrices_that_the_config_does_not_target_are_ignored_as_in_peft(base, tmp_path, changes):
+    whole = save_adapter(base, tmp_path, target_modules="all-linear")
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    ours = load(tmp_path)
+    assert gap_to_peft(tmp_path, *ours) < 1e-4
+    assert gap_to(whole, *ours) > 0.01
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
     ("options", "named"),
     [
         ({"use_dora": True}, "use_dora"),
@@ -110,6 +135,27 @@ def test_peft_and_transformers_load_an_export_as_it_was_trained(base, tmp_path, 
     assert gap_to_peft(out / "adapter", *ours) < 1e-4
     assert gap_to_transformers(out / "adapter", *ours) < 1e-4
     assert gap_to_transformers(out, *ours) < 1e-4  # which would add any adapter that it found
+
+
+def test_an_adapter_that_is_loaded_as_documented_stops_at_the_end_of_a_turn(base, tmp_path):
+    import torch
+
+    shutil.copytree(base, tmp_path / "base")
+    for name in ("config.json", "generation_config.json"):
+        path = tmp_path / "base" / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token_id": 0}))
+    model, variables = with_new_adapters(tmp_path / "base")
+    end = model.chat.end_id
+    assert end != 0
+    write_model(model, variables, tmp_path / "out")
+
+    page = (Path(__file__).parents[3] / "docs/adapters.md").read_text()
+    code, names = re.search(r"```python\n(from peft .*?)```", page, re.DOTALL)[1], {}
+    exec(code.replace("OUT", str(tmp_path / "out")), names)
+    said = names["model"].generate(
+        input_ids=torch.tensor([[70]]), max_new_tokens=4, sequence_bias=[[[end], 1e4]]
+    )
+    assert said.tolist() == [[70, end]]
 
 
 def test_peft_loads_an_adapter_that_brings_its_base(quick_run, tmp_path):
