@@ -75,7 +75,10 @@ class Model:
             (folder / name).write_bytes(content)
 
 
-def read_model(folder: Path, template_kwargs: Mapping[str, Any] | None = None) -> Model:
+def read_model(
+    folder: Path, template_kwargs: Mapping[str, Any] | None = None, lender: Model | None = None
+) -> Model:
+    """Reads a model's description. If it has no chat template, it borrows that of `lender`."""
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder} is not a model folder: it has no config.json")
     config = text_config(stored := read_json_object(folder / "config.json"))
@@ -94,10 +97,14 @@ def read_model(folder: Path, template_kwargs: Mapping[str, Any] | None = None) -
         tokenizer = _load_tokenizer(folder)
         _check_vocabulary(tokenizer.backend_tokenizer, arch.vocab_size, folder)
         templates = _templates(tokenizer)
+        if not (templates or lender):
+            raise UserError(
+                f"{folder} has no chat template. Use an instruct model, or add chat_template.jinja."
+            )
         if template_kwargs:
             templates = _with_defaults(templates, template_kwargs, tokenizer.special_tokens_map)
             files |= {_template_file(name): text.encode() for name, text in templates.items()}
-        chat = _chat(tokenizer, templates, folder, config, arch.vocab_size)
+        chat = _chat(tokenizer, templates, folder, config, arch.vocab_size, lender)
     return Model(arch, chat, config.get("max_position_embeddings") or 2048, files)
 
 
@@ -117,10 +124,6 @@ def _load_tokenizer(folder: Path) -> Any:
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # tokenizers raises plain Exceptions
         raise UserError(f"cannot load the tokenizer in {folder}: {describe(error)}") from None
-    if not tokenizer.chat_template:
-        raise UserError(
-            f"{folder} has no chat template. Use an instruct model, or add chat_template.jinja."
-        )
     backend.no_truncation()
     backend.no_padding()
     return tokenizer
@@ -135,7 +138,7 @@ def _check_vocabulary(tokenizer: Tokenizer, embeddings: int, folder: Path) -> No
 
 def _templates(tokenizer: Any) -> dict[str, str]:
     """Returns the chat templates by name. transformers uses `tool_use` where there are tools."""
-    given = tokenizer.chat_template
+    given = tokenizer.chat_template or {}
     return dict(given) if isinstance(given, dict) else {"default": given}
 
 
@@ -179,6 +182,7 @@ def _chat(
     folder: Path,
     config: dict[str, Any],
     embeddings: int,
+    lender: Model | None,
 ) -> Chat:
     source, backend = "".join(templates.values()), tokenizer.backend_tokenizer
     # With the real date, no run would repeat.
@@ -188,6 +192,8 @@ def _chat(
     }
 
     def render(messages: list[Message], tools: Tools | None, prompt: bool) -> str:
+        if lender and not templates:
+            return lender.chat.template.text(messages, tools or (), prompt)
         offered = {"tools": tools, "xml_tools": tools}  # the second is SmolLM3's name for them
         text = tokenizer.apply_chat_template(
             messages, add_generation_prompt=prompt, tokenize=False, **offered

@@ -25,17 +25,20 @@ _MODEL_FILES = "config.json", "generation_config.json", "model*.safetensors*"
 
 
 def open_pretrained(
-    name: str, revision: str | None, template_kwargs: Mapping[str, Any] | None = None
+    name: str,
+    revision: str | None,
+    template_kwargs: Mapping[str, Any] | None = None,
+    lender: Model | None = None,
 ) -> tuple[Model, Variables]:
     """Returns the model and its lazy weights. An adapter is frozen on top of its base model."""
     folder = model_folder(name, revision)
     if not is_adapter(folder):
-        model = read_model(folder, template_kwargs)
+        model = read_model(folder, template_kwargs, lender)
         model = dataclasses.replace(model, origin=origin_of(name, revision, folder))
         return model, read_weights(folder, model.arch)
     base, origin = find_base(name, folder)
     with _overlaid(base, folder) as both:
-        model = dataclasses.replace(read_model(both, template_kwargs), origin=origin)
+        model = dataclasses.replace(read_model(both, template_kwargs, lender), origin=origin)
     adapters = read_adapter(folder, read_adapter_config(folder, name), model.arch)
     return model, read_weights(base, model.arch) | as_frozen(adapters)
 

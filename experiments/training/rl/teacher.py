@@ -28,7 +28,7 @@ class Teacher:
                 "this advantage takes teacher_logp: name a model or a run in rl.teacher"
             )
         named = PolicyConfig(name=config.rl.teacher, revision=config.rl.teacher_revision)
-        model, variables = load_pretrained(named)
+        model, variables = load_pretrained(named, lender=context.model)
         self._translator = Translator(context.model, model, named.name)
         if model.context_length < context.context_tokens:
             raise UserError(

@@ -118,3 +118,18 @@ def test_a_teacher_that_lacks_a_token_of_the_students_template_is_refused(tmp_pa
     with_tokens(student, "<|begin|>")
     with pytest.raises(UserError, match=r"another tokenizer.*'<\|begin\|>'"):
         scores(student, llama_folder, [START], [A], [B])
+
+
+def test_a_teacher_with_no_chat_template_scores_as_it_would_with_the_students(tmp_path):
+    student = write_model(tmp_path / "student")
+    teacher = write_model(tmp_path / "teacher", rms_norm_eps=0.1, eos_token_id=EOF)
+    episode = [START], [A], [B, EOF], [STOP, START], [C, STOP]
+    expected, _ = scores(student, teacher, *episode)
+
+    (teacher / "chat_template.jinja").unlink(missing_ok=True)
+    path = teacher / "tokenizer_config.json"
+    changes = {"chat_template": None, "eos_token": "<eof>"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    np.testing.assert_array_equal(scores(student, teacher, *episode)[0], expected)
+    with pytest.raises(UserError, match="has no chat template"):
+        load_pretrained(PolicyConfig(name=str(teacher)))
