@@ -81,15 +81,18 @@ def _tiny_tokenizer(config: Config, env: EnvSpec) -> Tokenizer | None:
     return learn_tokenizer(around_keys(texts, env.secrets), merges)
 
 
-def load_pretrained(policy: PolicyConfig) -> tuple[Model, Variables]:
-    """Loads a model, a PEFT adapter or a run's policy as it is, with its adapters unmerged."""
+def load_pretrained(policy: PolicyConfig, lender: Model | None = None) -> tuple[Model, Variables]:
+    """Loads a model, a PEFT adapter or a run's policy as it is, with its adapters unmerged.
+
+    If it has no chat template, it borrows that of `lender`.
+    """
     run = RunFolder(Path(policy.name))
     if run.is_run:
         if "judge" in run.config().plan and policy.revision is None:
             _log.warning("warning: %s trained a judge, which is no longer a policy", policy.name)
         model, variables = trained_policy(run, policy.revision, policy.chat_template_kwargs)
         return model, by_layer(variables)
-    return open_pretrained(policy.name, policy.revision, policy.chat_template_kwargs)
+    return open_pretrained(policy.name, policy.revision, policy.chat_template_kwargs, lender)
 
 
 def trained_policy(

@@ -91,7 +91,7 @@ def plan_memory(config: Config, *, device_gb: float | None = None) -> dict[str, 
     others = [(config.rl.teacher, config.rl.teacher_revision), (judge, None)]
     parts["other_models"] = sum(
         bytes_per_device(
-            place(_pretrained_shapes(name, at, notes).variables, devices, config.shard)
+            place(_pretrained_shapes(name, at, notes, model).variables, devices, config.shard)
         )
         for name, at in others
         if name and "rl" in config.plan
@@ -180,7 +180,9 @@ def _policy_shapes(config: Config, notes: list[str]) -> _Shapes:
     return _Shapes(arch, shapes | variables if policy.lora_rank else shapes, known)
 
 
-def _pretrained_shapes(name: str, revision: str | None, notes: list[str]) -> _Shapes:
+def _pretrained_shapes(
+    name: str, revision: str | None, notes: list[str], lender: Model | None = None
+) -> _Shapes:
     run = RunFolder(Path(name))
     folder = run.path / "model" if run.is_run else model_folder(name, revision, with_weights=False)
     if is_adapter(folder):
@@ -189,7 +191,7 @@ def _pretrained_shapes(name: str, revision: str | None, notes: list[str]) -> _Sh
         raise UserError(f"{folder} is not a model folder: it has no config.json")
     settings = read_json_object(folder / "config.json")
     has_tokenizer = any(folder.glob("tokenizer.*"))
-    model = read_model(folder) if has_tokenizer else None
+    model = read_model(folder, lender=lender) if has_tokenizer else None
     arch = model.arch if model else read_architecture(settings, str(folder))
     if has_weights(folder):
         return _Shapes(arch, _abstract(read_weights(folder, arch)), model)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
 import itertools
 import numbers
@@ -13,6 +14,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 from tokenizers import Tokenizer
 
 from turnax.envs.gym_view import GymView
@@ -156,7 +158,8 @@ def open_env_spec(
     config: EnvConfig, timeout: float = RolloutConfig.step_timeout, steps: int = Config.steps
 ) -> EnvSpec:
     """`steps` is the length of the run, which a dataset's reward function may read."""
-    config = dataclasses.replace(config, options=with_secrets(config.options, "env"))
+    options = with_secrets(config.options, "env", _taker(config))
+    config = dataclasses.replace(config, options=options)
     name, secrets, dataset = config.name, secrets_in(config.options), None
     if is_dataset(name):
         dataset = open_dataset(Path(name), _settings(config, DatasetOptions), timeout, steps)
@@ -244,6 +247,26 @@ def _without_invalid_reward(config: EnvConfig) -> tuple[EnvConfig, float | None]
         return config, None
     del options["invalid_reward"]
     return dataclasses.replace(config, options=options), reward
+
+
+def _taker(config: EnvConfig) -> Callable[..., Any] | None:
+    """Returns what declares the types of the environment's options, if anything does."""
+    name = config.name
+    if is_dataset(name):
+        return DatasetOptions
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if is_plugin(name):
+        return load_plugin(name)
+    if os.path.isdir(name):  # noqa: PTH112
+        return SopBenchOptions
+    module, _, env_id = name.rpartition(":")
+    with contextlib.suppress(*USER_CODE_ERRORS):  # creating the environment reports it
+        if module:
+            importlib.import_module(module)
+        creator = gymnasium.spec(env_id).entry_point
+        return load_env_creator(creator) if isinstance(creator, str) else creator
+    return None
 
 
 def _factory(config: EnvConfig) -> Callable[[], Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from turnax.experiments.config import loading
-from turnax.experiments.config.references import is_private, map_texts
+from turnax.experiments.config.references import is_private, map_texts, setting_types
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import all_keys
 from turnax.experiments.config.yaml_files import read_yaml
@@ -111,7 +111,7 @@ def _read_now(key: str, value: Any) -> Any:
         return value
 
     def read(text: str, _: object) -> Any:
-        number = variables.value_of(text, key)
+        number = variables.value_of(text, key, setting_types(key))
         return text if isinstance(number, str) else number
 
     return map_texts(read, key, value)
