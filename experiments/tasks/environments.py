@@ -33,7 +33,7 @@ from turnax.experiments.tasks.episode import Episode, Start
 from turnax.experiments.tasks.jax_env import JaxEnv
 from turnax.experiments.tasks.pools import Split, split_tasks
 from turnax.experiments.tasks.protocol import attribute
-from turnax.experiments.tasks.public.discrete import as_text, with_invalid_reward
+from turnax.experiments.tasks.public.discrete import DiscreteAsText, as_text, with_invalid_reward
 from turnax.experiments.tasks.public.textarena import TEXTARENA, TextArena
 from turnax.experiments.tasks.sop_bench.env import SopBench, SopBenchOptions
 from turnax.experiments.tasks.split_env import KeyOfReset, SplitEnv, task_seed
@@ -179,6 +179,8 @@ def open_env_spec(
         return with_invalid_reward(name, as_text(name, env), invalid_reward)
 
     with _instance(name, make_one, timeout) as env:
+        if invalid_reward is None:
+            invalid_reward = _default_invalid_reward(name, env, timeout)
 
         def read(key: str, kind: Any) -> Any:
             value = attribute(env, key)
@@ -235,6 +237,13 @@ def demonstrators(env: TextEnv) -> dict[str, Callable[[np.random.Generator], Any
         return actions[rng.integers(len(actions))]
 
     return {RANDOM: any_valid} | own if callable(valid) else own
+
+
+def _default_invalid_reward(name: str, env: TextEnv, timeout: float) -> float | None:
+    """A failure here is reported when the rollouts meet it."""
+    with contextlib.suppress(*USER_CODE_ERRORS), time_limit(name, "random play", timeout):
+        return env.default_invalid_reward() if isinstance(env, DiscreteAsText) else None
+    return None
 
 
 def _without_invalid_reward(config: EnvConfig) -> tuple[EnvConfig, float | None]:

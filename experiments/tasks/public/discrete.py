@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,10 +17,11 @@ from turnax.envs.turns import split_reasoning
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.tasks.protocol import attribute
 
-INVALID_REWARD = -2.0  # below the −1 that many environments charge for a step that achieves nothing
+INVALID_REWARD = -2.0  # the highest default: twice the −1 that many environments charge for a step
 
 _MAX_TURNS, _MOST_ACTIONS, _MOST_NUMBERS = 100, 256, 256
-_TRIALS = 8  # episodes, to see whether there are verdicts
+_TRIALS = 8  # episodes of random play, which show whether there are verdicts, and what a step costs
+_PRICED_STEPS = 32
 _NOT_TEXT = spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple, spaces.Dict
 _DESCRIBED = re.compile(r"^\s*(?:(?:- )?(-?\d+): (.+)|\| (\d+) +\| ([^|]+)\|.*)$", re.MULTILINE)
 _WORD = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?\b|[^\W\d][\w']*")
@@ -111,16 +113,13 @@ class DiscreteAsText(gymnasium.Wrapper[str, str, Any, Any]):
         """Found by random play, since a new policy may never make a valid move. It resets."""
         if self._goal or attribute(self.env, "has_success") is not None:
             return bool(self._goal or attribute(self.env, "has_success"))
-        rng = np.random.default_rng(0)
-        for seed in range(_TRIALS):
-            self.reset(seed=seed, options={"task": 0, "split": "train"})
-            is_over = False
-            while not is_over and self._turns < _MAX_TURNS:
-                *_, ended, is_cut, info = self.step(str(rng.choice(self.valid_actions())))
-                if "success" in info:
-                    return True
-                is_over = ended or is_cut
-        return None
+        return any("success" in info for *_, info in self._random_play()) or None
+
+    def default_invalid_reward(self) -> float:
+        """Twice the cost of an ordinary step, so that stalling does not pay. It resets."""
+        steps = itertools.islice(self._random_play(), _PRICED_STEPS)
+        rewards = [reward for reward, ended, _ in steps if not ended]
+        return min(INVALID_REWARD, 2 * float(np.median(rewards or [0])))
 
     def valid_actions(self) -> list[str]:
         mask = self._info.get("action_mask", [True] * len(self._actions))
@@ -129,6 +128,17 @@ class DiscreteAsText(gymnasium.Wrapper[str, str, Any, Any]):
     def cut_off_penalty(self) -> float:
         """Where every step costs, running out of tokens must not save the steps that are left."""
         return float(max(-self._best_reward, 0) * (self.max_turns - self._turns))
+
+    def _random_play(self) -> Iterator[tuple[float, bool, dict[str, Any]]]:
+        """The reward of each step, whether it ended the task, and its `info`."""
+        rng = np.random.default_rng(0)
+        for seed in range(_TRIALS):
+            self.reset(seed=seed, options={"task": 0, "split": "train"})
+            is_over = False
+            while not is_over and self._turns < _MAX_TURNS:
+                _, reward, ended, is_cut, info = self.step(str(rng.choice(self.valid_actions())))
+                yield reward, ended, info
+                is_over = ended or is_cut
 
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
         self._info, self._state = info, info.get("state_key", _written(observation, 17))

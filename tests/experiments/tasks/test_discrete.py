@@ -92,3 +92,18 @@ def test_a_users_own_environment_has_its_descriptions_and_verdicts_found(tmp_pat
     (tmp_path / "e.py").write_text(WALK)
     assert play(f"{tmp_path}/e.py:Walk", ["-1", "wait", "right"]).success
     assert play(f"{tmp_path}/e.py:Walk", ["?"], 1).verdict is False
+
+
+@pytest.mark.parametrize(("cost", "default"), [(0, -2), (1, -2), (5, -10), (300, -600)])
+def test_stalling_costs_more_than_an_ordinary_step_by_default(tmp_path, cost, default):
+    (tmp_path / "e.py").write_text(WALK.replace("-1.0", f"-{cost} - 9000 * (action == 1)"))
+    env = open_env_spec(EnvConfig(name=f"{tmp_path}/e.py:Walk")).make()
+    env.reset(seed=0)
+    assert (env.step("?")[1], env.step("wait")[1]) == (default, -cost)
+
+
+@pytest.mark.parametrize("name", TOY_TEXT)
+def test_a_rare_penalty_does_not_raise_the_cost_of_an_invalid_action(name):
+    env = open_env_spec(EnvConfig(name=name)).make()
+    env.reset(seed=0)
+    assert env.step("?")[1] == -2
