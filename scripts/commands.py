@@ -135,11 +135,11 @@ def run_check_env(args: argparse.Namespace) -> int:
     if args.json:
         print(_as_json(report))
     else:
-        print("{tasks} tasks, {eval_tasks} of them held out, and {tools} tools.".format(**report))
+        print("{tasks} tasks, {eval_tasks} for evaluation, and {tools} tools.".format(**report))
         for name, own in report["baselines"].items():
-            figures = "reward {reward:.3f} on {tasks} held out"
+            figures = "reward {reward:.3f} on {tasks} of those"
             if own["success"] is not None:
-                figures = "success {success:6.1%} on {tasks} held out, reward {reward:.3f}"
+                figures = "success {success:6.1%} on {tasks} of those, reward {reward:.3f}"
             line = f"{name.replace('_', ' '):<12}{figures.format(**own)}  {own.get('message', '')}"
             print(f"  {line}".rstrip())
         notes = [f"note: {note}" for note in report["notes"]]

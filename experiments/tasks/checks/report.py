@@ -15,6 +15,7 @@ from turnax.experiments.core.seeding import fair_sample
 from turnax.experiments.tasks.checks import production
 from turnax.experiments.tasks.checks.baselines import Baselines
 from turnax.experiments.tasks.checks.leaks import find_leaks
+from turnax.experiments.tasks.checks.overlap import overlaps
 from turnax.experiments.tasks.checks.repeatability import unrepeatable
 from turnax.experiments.tasks.checks.scripts import check_start
 from turnax.experiments.tasks.environments import EnvSpec, TextEnv, open_env_spec
@@ -40,7 +41,7 @@ def check_env(
     """Runs up to `tasks` tasks of each split. docs/check-env.md describes the result."""
     if tasks < 1:
         raise UserError(f"at least 1 task must be played, not {tasks}")
-    env_spec, leaks = _with_split(open_env_spec(load_env_config(env, overrides)), tasks)
+    env_spec, split_problems = _with_split(open_env_spec(load_env_config(env, overrides)), tasks)
     schemas = None if spec is None else production.read_spec(Path(spec))
     recorded = None if calls is None else production.read_calls(Path(calls), env_spec)
     sizes = {f"{split}_tasks": env_spec.num_tasks(split) for split in env_spec.task_ids}
@@ -60,7 +61,7 @@ def check_env(
             inner.faults = Faults()
         if isinstance(inner, SopBench) and (missing := inner.domain.unimplemented):
             problems.append(f"tool: tools.py does not implement {', '.join(missing)}")
-        problems += leaks
+        problems += [*split_problems, *overlaps(faultless, starts)]
         baselines = Baselines(faultless, starts)
         if isinstance(inner, ToolEnv):
             reads = [name for name, tool in inner.toolbox.items() if tool.effect == "read"]
@@ -81,7 +82,7 @@ def check_env(
 
 
 def _with_split(env_spec: EnvSpec, tasks: int) -> tuple[EnvSpec, list[str]]:
-    """With the split that training would use, and any leak in the one that was given."""
+    """With the split that training would use, or else with the reason that there is none."""
     needs = Needs(max(tasks, EvalConfig.tasks), is_thorough=True)
     try:
         env_spec = split_environment(env_spec, RolloutConfig(), needs)
@@ -91,11 +92,7 @@ def _with_split(env_spec: EnvSpec, tasks: int) -> tuple[EnvSpec, list[str]]:
         if env_spec.dataset:
             raise
         return env_spec, [f"crash: {error}"]
-    if (overlap := env_spec.split.overlap) is None:
-        return env_spec, []
-    if env_spec.held_out == FRESH_SEEDS:
-        overlap += ", as far as their prompts tell. If a hidden state differs, give a task_key"
-    return env_spec, [f"leak: {overlap}"]
+    return env_spec, []
 
 
 def _invalid_schemas(env_spec: EnvSpec) -> Iterator[str]:
@@ -111,7 +108,7 @@ def _notes(env_spec: EnvSpec, env: TextEnv) -> Iterator[str]:
         yield "with no demonstrator named 'expert', little is known of baselines and leaks"
     yield from env_spec.split.notes
     if env_spec.held_out == FRESH_SEEDS:
-        yield "only the seed is known to differ between its tasks, so none is held out"
+        yield "only the seed is known to tell its tasks apart, so none is held out (see task_key)"
     if env_spec.dataset and not env_spec.dataset.is_scored:
         yield "with no env.reward and no env.success, it can be distilled on but not evaluated"
     elif env_spec.has_success is False:

@@ -1,6 +1,7 @@
 """Held out means never trained on: in every kind of pool, in every stage, and after a resume."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -143,6 +144,21 @@ def test_check_env_names_repeated_tasks():
     assert not [x for x in check_env(f"{POOLS}:InTurn", tasks=2)["problems"] if "leak" in x]
     problems = check_env(f"{POOLS}:Maps", tasks=2)["problems"]
     assert "leak: 256 of 256 held-out tasks are also training tasks" in problems
+
+
+def test_recurring_prompts_are_a_leak_unless_they_hide_the_rest_of_the_task(tmp_path):
+    tutorial = (Path(__file__).parents[3] / "docs/tutorial.md").read_text()
+    keyed = re.search(r"```python\n(# doors.py.*?)```", tutorial, re.DOTALL)[1]
+    hidden = re.sub(r'\{"task_key".*\}', "{}", keyed)
+    three_mazes = hidden.replace('MAZES[options["task"]]', 'MAZES[options["task"] % 3 * 27]')
+    reports = {}
+    for name, source in {"keyed": keyed, "hidden": hidden, "three_mazes": three_mazes}.items():
+        (tmp_path / f"{name}.py").write_text(source)
+        reports[name] = check_env(f"{tmp_path}/{name}.py:Doors")
+    assert reports["keyed"]["problems"] == reports["hidden"]["problems"] == []
+    assert "task_key" in str(reports["hidden"]["notes"])
+    assert "task_key" not in str(reports["keyed"]["notes"])
+    assert reports["three_mazes"]["problems"][0].startswith("leak: 16 of 16 held-out tasks")
 
 
 def test_kinds_of_task_that_come_in_turn_are_all_evaluated():

@@ -28,7 +28,7 @@ from turnax.experiments.training.rl.curriculum import draw_tasks
 def test_rl_learns_a_users_environment(tmp_path):
     config = toy_config(
         "Ascii",
-        "steps=25",
+        "steps=40",
         "policy.merges=0",
         "rl.learning_rate=3e-3",
         "eval.samples=32",
