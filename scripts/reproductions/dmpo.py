@@ -60,7 +60,8 @@ def _pairs(condition: str, seed: int) -> Iterator[dict[str, Any]]:
 
     def run(script: Script, task: int) -> Episode:
         runner = EnvRunner(env, spec.turn_limit).reset(Start("train", task, seed))
-        return runner.run(Action(script(env.env, rng)) for _ in itertools.count()).episode
+        game = env.call("reading it", lambda wrapped: wrapped.unwrapped)
+        return runner.run(Action(script(game, rng)) for _ in itertools.count()).episode
 
     for task in rng.permutation(spec.num_tasks("train")).tolist():
         if not (episode := run(REJECTED[condition], task)).success:
