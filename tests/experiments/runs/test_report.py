@@ -63,7 +63,7 @@ def test_the_charts_draw_and_the_browser_shows_what_was_trained(run, open_report
     page = open_report(run)
     assert page.inner_text("#status") == "finished"
     captions = page.locator("figcaption").all_text_contents()
-    assert captions[:2] == ["Training reward", "Held-out success"]
+    assert captions[:2] == ["Training reward", "Held-out success, sampled at temperature 1"]
     assert {"Entropy, in nats", "KL divergence, in nats", "Clipping", "Gradient norm"} < {*captions}
     drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth).length")
     assert drawn == len(captions)
