@@ -23,7 +23,6 @@ from turnax.experiments.inference.engine import Engine, GenerationRequest, draw_
 from turnax.experiments.inference.kv_cache import KVCacheManager
 from turnax.experiments.models.model import Model
 
-CONTEXT_TOKENS = 4096  # by default
 _MOST_PREFIXES = 3  # each compiles the model again, so the last is empty
 _LONGEST_PAUSE = 0.05  # seconds
 _PASSES = 8  # between looks at new requests, stop strings and cancellations

@@ -18,7 +18,7 @@ from turnax.experiments.core.addresses import is_loopback, is_loopback_url
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.redaction import redacted
-from turnax.experiments.inference.async_engine import CONTEXT_TOKENS, AsyncEngine
+from turnax.experiments.inference.async_engine import AsyncEngine
 from turnax.experiments.models.memory import rows_that_fit
 from turnax.experiments.models.model import Model
 from turnax.experiments.rollout.blame import assign_blame
@@ -33,7 +33,7 @@ from turnax.experiments.serving.policy_backend import PolicyBackend
 from turnax.experiments.serving.recorder import Recorder
 from turnax.experiments.tasks.episode import Episode, Start
 from turnax.experiments.tasks.harness import Harness
-from turnax.experiments.tasks.tokenized import TURN_TOKENS, Limits, context_tokens
+from turnax.experiments.tasks.tokenized import TURN_TOKENS, Limits, served_tokens
 
 _TURNS, _COMMANDS = 64, 32  # by default: in an episode, and running at once
 _SECONDS_TO_EXIT = 10  # after its report, for a harness to clean up
@@ -56,8 +56,7 @@ class RecordedRollouts:
         if rollout.history:
             raise UserError("rollout.history needs env: a harness decides what its model sees")
         self._harness, config = harness, harness.config
-        tokens = context_tokens(rollout, CONTEXT_TOKENS, rollout.max_turns or 1)
-        tokens = min(tokens, model.context_length)
+        tokens = served_tokens(rollout, model)
         turn_tokens = min(rollout.turn_tokens or TURN_TOKENS, tokens)
         self.limits = Limits(rollout.max_turns or _TURNS, turn_tokens, tokens)
         rows = min(rollout.parallel or rows_that_fit(model.arch, tokens, devices), max_episodes)

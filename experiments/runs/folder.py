@@ -130,21 +130,21 @@ class RunFolder:
         by_split = HELD_OUT if self.config().eval.split == "eval" else TRAINING_TASKS
         return str(self.info().get("evaluated_on", by_split))
 
-    def first_format(self) -> int:
-        """The format of the release that began the run."""
+    def began_before_format_3(self) -> bool:
+        """Whether an earlier release began the run, even if this one has since resumed it."""
         info = self.info()
-        return int(info.get("first_format", info["format_version"]))
+        return int(info.get("first_format", info["format_version"])) < 3
 
     def may_have_other_tasks(self) -> bool:
         """Whether it may now be evaluated on other tasks than when it began."""
-        return self.first_format() <= 2 or bool(self.info().get("accepted_changes"))
+        return self.began_before_format_3() or bool(self.info().get("accepted_changes"))
 
     def resumed_config(self, given: Config) -> Config:
         """Returns what a command meant to the release that began the run.
 
         Up to format 2, `${NAME}` was mostly plain text, and evaluation was greedy by default.
         """
-        if not (self.path / "config.yaml").exists() or self.first_format() > 2:
+        if not ((self.path / "config.yaml").exists() and self.began_before_format_3()):
             return given
         if literal := self.literal_texts(given):
             given = from_dict(map_keys(literal.get, to_dict(given)))
@@ -154,7 +154,7 @@ class RunFolder:
 
     def literal_texts(self, given: Config) -> dict[str, Any]:
         """Returns the run's value of each key in which it took the given `${NAME}` as text."""
-        if self.first_format() > 2:
+        if not self.began_before_format_3():
             return {}
         stored, flat = flatten(to_dict(self.config())), flatten(to_dict(given))
         written = flat | from_variables(given)

@@ -18,14 +18,14 @@ from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.core.errors import UserError, needing_extra
 from turnax.experiments.core.files import local_path, writing_to
 from turnax.experiments.core.placement import place
-from turnax.experiments.inference.async_engine import CONTEXT_TOKENS, AsyncEngine
+from turnax.experiments.inference.async_engine import AsyncEngine
 from turnax.experiments.models.compute import on_devices
 from turnax.experiments.models.memory import rows_that_fit
 from turnax.experiments.models.weights import by_layer, fingerprint
 from turnax.experiments.runs import policies
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.serving.recorder import Recorder
-from turnax.experiments.tasks.tokenized import context_tokens
+from turnax.experiments.tasks.tokenized import served_tokens
 
 with needing_extra("serve", "the server"):
     from turnax.experiments.serving.app import Server
@@ -136,8 +136,7 @@ def _load_engine(config: Config) -> tuple[AsyncEngine, Variables, str]:
         model, variables = policies.load_pretrained(config.policy)
         version = fingerprint(variables)
     model, rollout = on_devices(model, config, devices), config.rollout
-    tokens = context_tokens(rollout, CONTEXT_TOKENS, rollout.max_turns or 1)
-    tokens = min(tokens, model.context_length)
+    tokens = served_tokens(rollout, model)
     rows = rollout.parallel or rows_that_fit(model.arch, tokens, devices)
     engine = AsyncEngine(model, rows, tokens, min(rollout.turn_tokens or tokens, tokens), devices)
     engine.share_no_prefix()

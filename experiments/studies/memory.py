@@ -28,7 +28,6 @@ from turnax.experiments.core.files import read_json_object
 from turnax.experiments.core.lazy import LazyArray
 from turnax.experiments.core.memory import peak_rss_gb
 from turnax.experiments.core.placement import bytes_per_device, on_host, place
-from turnax.experiments.inference.async_engine import CONTEXT_TOKENS
 from turnax.experiments.inference.engine import Engine
 from turnax.experiments.inference.scoring import trained_rows
 from turnax.experiments.models import memory
@@ -43,7 +42,7 @@ from turnax.experiments.runs import policies
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.sources import open_environment
-from turnax.experiments.tasks.tokenized import EPISODE_TOKENS, Limits, TokenizedEnv
+from turnax.experiments.tasks.tokenized import CONTEXT_TOKENS, EPISODE_TOKENS, Limits, TokenizedEnv
 from turnax.experiments.training.learner import Learner
 from turnax.experiments.training.parts import policy_objective, preference_objective
 from turnax.experiments.training.stage import fresh_optimizer_state

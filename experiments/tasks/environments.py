@@ -179,7 +179,7 @@ def open_env_spec(
         return with_invalid_reward(name, as_text(name, env), invalid_reward)
 
     with _instance(name, make_one, timeout) as env:
-        if invalid_reward is None:
+        if invalid_reward is None and isinstance(env, DiscreteAsText):
             invalid_reward = _default_invalid_reward(name, env, timeout)
 
         def read(key: str, kind: Any) -> Any:
@@ -239,10 +239,10 @@ def demonstrators(env: TextEnv) -> dict[str, Callable[[np.random.Generator], Any
     return {RANDOM: any_valid} | own if callable(valid) else own
 
 
-def _default_invalid_reward(name: str, env: TextEnv, timeout: float) -> float | None:
+def _default_invalid_reward(name: str, env: DiscreteAsText, timeout: float) -> float | None:
     """A failure here is reported when the rollouts meet it."""
     with contextlib.suppress(*USER_CODE_ERRORS), time_limit(name, "random play", timeout):
-        return env.default_invalid_reward() if isinstance(env, DiscreteAsText) else None
+        return env.default_invalid_reward()
     return None
 
 

@@ -48,8 +48,8 @@ def inherited(config: Config, other: Path) -> History:
     """That of another run's policy, as it bears on the config's tasks. Empty if it is no run."""
     if not (other / "run.json").is_file():
         return History()
-    history, sources = _read(other), (config.task_source, _config_of(other).task_source)
-    is_same_pool = len({source and Path(source.name).name for source in sources}) == 1
+    history = _read(other)
+    is_same_pool = _pool_name(config) == _pool_name(_config_of(other))
     return history if is_same_pool else dataclasses.replace(history, has_all_tasks=True)
 
 
@@ -85,6 +85,11 @@ def _from_config(run: Path) -> History:
     )
     starts_from_itself = Path(config.policy.name).resolve() == run.resolve()
     return own if starts_from_itself else own.joined(history_of(config))
+
+
+def _pool_name(config: Config) -> str | None:
+    """Without its folder, since a file of tasks may have moved."""
+    return Path(config.task_source.name).name if config.task_source else None
 
 
 def _config_of(run: Path) -> Config:

@@ -30,6 +30,7 @@ from turnax.experiments.tasks.runner import EnvRunner
 from turnax.experiments.tasks.samples import TRIAL_TASKS, trials
 
 TURN_TOKENS, EPISODE_TOKENS = 128, 1024  # by default
+CONTEXT_TOKENS = 4096  # by default, for a policy that is served
 _MOST_MEASURED = 1000  # of the longest system messages of a dataset
 
 
@@ -44,6 +45,11 @@ class Limits:
 def context_tokens(config: RolloutConfig, default: int, turns: int) -> int:
     """Returns `rollout.max_tokens`. Its default grows by the turns that `turn_tokens` asks for."""
     return config.max_tokens or default + turns * (config.turn_tokens or 0)
+
+
+def served_tokens(config: RolloutConfig, model: Model) -> int:
+    """Returns the longest context that a harness or a client of the server may have."""
+    return min(context_tokens(config, CONTEXT_TOKENS, config.max_turns or 1), model.context_length)
 
 
 def text_limits(env: EnvSpec, config: RolloutConfig) -> Limits:

@@ -51,7 +51,7 @@ class TrainContext(contextlib.ExitStack):
         has_judge = config.rl.judge and "rl" in config.plan
         self.folder, self.judge = folder, Judge(config, model, devices) if has_judge else None
         self.devices = devices
-        self._resumes_old_run = resumes and folder is not None and folder.first_format() <= 2
+        self._resumes_old_run = resumes and folder is not None and folder.began_before_format_3()
         self.has_had_verdicts = False
         self.models: dict[str, str] = {}  # the fingerprints of judges and teachers, by config key
         if self.judge:

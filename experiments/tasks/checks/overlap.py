@@ -29,7 +29,7 @@ def _prompts_hide_tasks(env: GuardedEnv, starts: Iterable[Start]) -> bool:
     player = next(iter(env.spec.demonstrators), "")
     continuations = collections.defaultdict(set)
     for start in starts:
-        runner = started(env, Start(start.split, start.task, 0))
+        runner = started(env, start._replace(seed=0))
         echo = itertools.cycle(runner.episode.texts[:1])
         episode = run_script(runner, None if player else echo, player)
         if episode.error is None:

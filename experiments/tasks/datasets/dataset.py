@@ -52,11 +52,6 @@ class PromptDataset:
     scorer: Scorer
 
     @property
-    def success(self) -> str | None:
-        """The name of its verifier, if it has one."""
-        return self.options.success
-
-    @property
     def is_scored(self) -> bool:
         """Whether it has a reward or a verifier, without which evaluation would mean nothing."""
         return bool(self.options.reward or self.options.success)

@@ -19,7 +19,7 @@ class DatasetEnv(BaseEnv):
         self.num_tasks, self.num_eval_tasks = len(self._tasks["train"]), len(self._tasks["eval"])
         self.system_prompt = dataset.system_prompt
         self.tools = [tool.interface.schema for tool in tools.values()]
-        self.max_turns, self.has_success = options.max_turns if tools else 1, bool(dataset.success)
+        self.max_turns, self.has_success = options.max_turns if tools else 1, bool(options.success)
         limits = options.timeout, options.max_output
         self._rules = Rules(tools, tools, lambda *_: True, (), Faults(), *limits)
 
