@@ -42,7 +42,13 @@ from turnax.experiments.runs import policies
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.tasks.environments import EnvSpec
 from turnax.experiments.tasks.sources import open_environment
-from turnax.experiments.tasks.tokenized import CONTEXT_TOKENS, EPISODE_TOKENS, Limits, TokenizedEnv
+from turnax.experiments.tasks.tokenized import (
+    CONTEXT_TOKENS,
+    EPISODE_TOKENS,
+    Limits,
+    TokenizedEnv,
+    context_tokens,
+)
 from turnax.experiments.training.learner import Learner
 from turnax.experiments.training.parts import policy_objective, preference_objective
 from turnax.experiments.training.stage import fresh_optimizer_state
@@ -209,7 +215,10 @@ def _lengths(config: Config, model: Model | None, notes: list[str]) -> tuple[Lim
         tokenized = TokenizedEnv(model, env, rollout)
         return tokenized.limits, tokenized.prefix
     stated = [rollout.max_tokens, config.sft.max_tokens, config.preference.max_tokens]
-    tokens = max(filter(None, stated), default=CONTEXT_TOKENS if config.harness else EPISODE_TOKENS)
+    default = CONTEXT_TOKENS if config.harness else EPISODE_TOKENS
+    tokens = max(
+        filter(None, stated), default=context_tokens(rollout, default, rollout.max_turns or 1)
+    )
     notes.append(
         "the prompts were not read, so any shared prefix is counted as part of an episode."
     )

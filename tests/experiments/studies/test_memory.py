@@ -9,6 +9,7 @@ import pytest
 from support.runs import TURNAX, toy_config
 from turnax.experiments import UserError, load_config, plan_memory, train
 from turnax.experiments.models import memory
+from turnax.experiments.studies.memory import _lengths
 from turnax.experiments.training.learner import Learner
 
 QWEN_7B = {"model_type": "qwen2", "vocab_size": 152_064, "torch_dtype": "bfloat16"}
@@ -47,6 +48,12 @@ def test_lora_on_one_device_and_what_to_change_if_it_is_too_small(config):
         "rollout.max_tokens.",
         "rollout.parallel.",
     ]
+
+
+def test_a_plan_without_the_prompts_grows_the_default_context_as_a_run_does():
+    config = load_config("game", ["rollout.turn_tokens=2000", "rollout.max_turns=3"])
+    limits, _ = _lengths(config, None, [])
+    assert limits.max_tokens == 1024 + 3 * 2000
 
 
 def test_a_run_that_cannot_fit_is_refused_before_anything_is_written(tmp_path, monkeypatch):
