@@ -1,6 +1,7 @@
-"""The 75% rule against no filter, on pools of the game's tasks that are more or less mastered.
+"""The 75% rule against no filter, on Sokoban and FrozenLake. Probes count as rollouts.
 
-The warm start has been taught two of the four enemies. Probes count as rollouts.
+On a pool of 4,000 tasks the rule forgets most of them before they come again, so Sokoban is also
+played on a pool that is small enough to remember.
 """
 
 from turnax.experiments.runs.formatting import SUCCESS
@@ -8,38 +9,40 @@ from turnax.experiments.studies.comparison import figures
 from turnax.experiments.studies.reproduction.experiment import Experiment, Keys
 from turnax.experiments.studies.reproduction.measures import saving
 from turnax.experiments.studies.reproduction.running import Reproduction
-from turnax.experiments.studies.reproduction.verdicts import times
-from turnax.scripts.reproductions.variants import named
+from turnax.experiments.studies.reproduction.verdicts import above, times
 
-SEEDS = 20
-POOL = 128
-# The share that is mastered, and steps in which no filter learns most of the rest.
-POOLS = {"few": (1 / 8, 30), "half": (1 / 2, 40), "most": (7 / 8, 80)}
-WARM = {"extends": "game", "sft.demonstrator": "trainee", "sft.steps": 200}
-SHARED = {"extends": "game-grpo", "eval.temperature": 1.0, "eval.tasks": 128, "eval.samples": 2}
-SHARED |= {"rl.schedule": "constant", "tune": {"rl.learning_rate": [4e-4, 1e-3, 2.5e-3]}}
-ARMS: dict[str, Keys] = {"no filter": {"curriculum": "off"}, "default": {}}
-# A step with a probe costs nine without, so it can pay only where most tasks are mastered.
-PROBE: dict[str, Keys] = {"published rule": {"curriculum": "probe", "steps": 16, "eval.every": 2}}
+SEEDS = 16
+HARM = 0.02  # of final success
+SMALL_POOL = "Sokoban, small pool"
+SOKOBAN = {"extends": "sokoban-study", "steps": 400, "eval.every": 20}
+TASKS: dict[str, Keys] = {
+    "Sokoban": SOKOBAN,
+    "FrozenLake": {"extends": "lake-study", "eval.every": 25},
+    SMALL_POOL: SOKOBAN | {"env.tasks": 640, "eval.tasks": 128, "eval.samples": 8},
+}
+ARMS: dict[str, Keys] = {"no filter": {"curriculum": "off"}, "default": {"curriculum": "estimate"}}
+# A step that probes the small pool's 512 training tasks costs as many rollouts as 33 that do not.
+PROBE: dict[str, Keys] = {"published rule": {"curriculum": "probe", "steps": 12, "eval.every": 2}}
 
 
 def study(experiment: Experiment) -> Reproduction:
-    warm, size = experiment.warm_start("game", WARM, for_tuning=True), 8 if experiment.toy else POOL
-    parts, harmless, panels = [], [], {}
-    measure, tests = "rollouts to the same success with no filter, over its own", len(POOLS) + 1
-    for name, (share, steps) in POOLS.items():
-        env = named("partly_mastered", size=size, mastered=round(share * size))
-        shared = SHARED | {"env": env, "steps": steps, "eval.every": steps // 10}
-        arms = ARMS | (PROBE if name == "most" else {})
-        plain, *rules = methods = list(experiment.train(name, shared, arms, [warm]).values())
-        panels[name] = figures.curves(methods, SUCCESS, "rollouts", title=f"{name} mastered")
-        savings = {rule.label: saving(plain, rule, "rollouts") for rule in rules}
-        parts += [
-            times(f"The {label} does, with {name} mastered", measure, ratios, 2, tests=tests)
-            for label, ratios in savings.items()
-        ]
-        claim = f"The default does no harm, with {name} mastered"
-        harmless.append(times(claim, measure, savings["default"], 0.8))
+    parts = []
+    harmless = []
+    panels = {}
+    measure = "rollouts to the same success with no filter, over its own"
+    tests = len(TASKS) + len(PROBE)
+    for task, shared in TASKS.items():
+        warm = experiment.warm_start(task, shared)
+        arms = experiment.train(task, shared, ARMS | (PROBE if task == SMALL_POOL else {}), [warm])
+        plain, *rules = methods = list(arms.values())
+        panels[task] = figures.curves(methods, SUCCESS, "rollouts", title=task)
+        for rule in rules:
+            ratios = saving(plain, rule, "rollouts")
+            parts.append(times(f"The {rule.label} does on {task}", measure, ratios, 2, tests=tests))
+
+        lead = arms["default"].finals(SUCCESS) - plain.finals(SUCCESS)
+        claim = f"The default costs under 2 points on {task}"
+        harmless.append(above(claim, "final success, the default less no filter", lead, -HARM))
     claim = "The 75% rule halves the rollouts needed to reach a given success."
     source = "A rule of thumb. Bae et al. (arXiv 2504.03380) halve the steps with a similar filter."
     return Reproduction(claim, source, parts, panels, need_all=False, besides=harmless)

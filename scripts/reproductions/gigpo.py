@@ -1,6 +1,6 @@
-"""GiGPO against GRPO on a large FrozenLake, where a random walk returns to a square many times.
+"""GiGPO against GRPO on Sokoban, from random moves, which often come back to the same board.
 
-The observation is the whole state, and the only reward is for reaching the goal, as in the source.
+The observation is the whole state, as in the source. Everything has to be learned from rewards.
 """
 
 from turnax.experiments.runs.formatting import SUCCESS
@@ -10,31 +10,29 @@ from turnax.experiments.studies.reproduction.measures import firsts
 from turnax.experiments.studies.reproduction.running import Reproduction
 from turnax.experiments.studies.reproduction.verdicts import above
 
-SEEDS = 20
+SEEDS = 10
 TURNS = "rollout/turns/mean"
-LAKE = {
-    "extends": "frozenlake",
-    "env.desc": ["SFFFFF", "FFFFFF", "FFFHFF", "FFFFFF", "FHFFFF", "FFFFFG"],
-    "env.max_episode_steps": 40,
-    "rollout.max_tokens": 512,
-    "eval.tasks": 64,
-    "eval.temperature": 1.0,
+WARM = {"extends": "sokoban", "policy.width": 32, "policy.heads": 2, "curriculum": "off"}
+SHARED = {
+    "extends": "sokoban",
+    "curriculum": "off",
+    "steps": 800,
+    "eval.every": 100,
+    "eval.tasks": 1000,
+    "tune": {"rl.learning_rate": [1e-3, 3e-3, 9e-3]},
 }
-WARM = LAKE | {"sft.episodes": 128, "sft.batch_size": 8, "eval.tasks": 8}
-SHARED = LAKE | {"steps": 15, "rl.tasks": 4, "curriculum": "off", "eval.every": 0}
-SHARED |= {"rl.schedule": "constant", "tune": {"rl.learning_rate": [1e-3, 2.5e-3, 6e-3]}}
 ARMS: dict[str, Keys] = {"GRPO": {"algo": "grpo"}, "GiGPO": {"algo": "gigpo"}}
 
 
 def study(experiment: Experiment) -> Reproduction:
-    warm = experiment.warm_start("lake", WARM, for_tuning=True)
-    grpo, gigpo = methods = list(experiment.train("lake", SHARED, ARMS, [warm], budget=5).values())
+    warm = experiment.warm_start("Sokoban", WARM, for_tuning=True)
+    grpo, gigpo = methods = list(experiment.train("Sokoban", SHARED, ARMS, [warm]).values())
     panels = {
-        "success": figures.curves(methods, "rollout/success", ylabel="success in training"),
+        "success": figures.curves(methods, SUCCESS),
         "final": figures.final_scores(methods, SUCCESS),
     }
     lead = gigpo.finals(SUCCESS) - grpo.finals(SUCCESS)
     part = above("GiGPO beats GRPO", "final success, GiGPO less GRPO", lead, 0, matters=0.02)
-    long = above("Episodes are long", "their turns in step 1", firsts(grpo, TURNS), 20)
+    long = above("Episodes are long", "their turns in step 1", firsts(grpo, TURNS), 8)
     claim = "Step-level groups beat GRPO on long episodes in which states repeat."
     return Reproduction(claim, "GiGPO (arXiv 2505.10978).", [part], panels, besides=[long])

@@ -6,7 +6,7 @@ from scipy import stats
 
 from support.episodes import call, demonstrate, play
 from support.models import write_model
-from turnax.envs.game.rules import CLOSE_RANGE, GUNNER, RIFLEMAN, SNIPER
+from turnax.envs.game.rules import CLOSE_RANGE, GUNNER
 from turnax.experiments import read_metrics
 from turnax.experiments.runs.folder import RunFolder
 from turnax.scripts.cli import main
@@ -72,11 +72,6 @@ def test_no_demonstration_passes_a_gunner_and_a_detour_can():
     dashes, smokes = (sum(p.metrics.get(x, 0) for p in played) for x in ("dash", "smoke_route"))
     assert 0 < dashes < smokes
     assert not any("new_route" in p.metrics for p in played)
-
-
-def test_a_pool_has_as_many_taught_tasks_as_asked():
-    enemies = variants.partly_mastered(128, 16).declaration.tasks["train"].enemy
-    assert (len(enemies), np.isin(enemies, [RIFLEMAN, SNIPER]).sum()) == (128, 16)
 
 
 def test_the_trainee_fails_the_hard_pool_and_solves_some_of_what_is_proposed_from_it():

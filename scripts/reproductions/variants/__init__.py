@@ -6,7 +6,7 @@ imports, so each declaration is made, and compiled, once.
 
 from typing import Any
 
-from turnax.scripts.reproductions.variants.game import partly_mastered, rare_crossings, routes
+from turnax.scripts.reproductions.variants.game import routes
 from turnax.scripts.reproductions.variants.ops import any_horizon, half_known, more_alike
 from turnax.scripts.reproductions.variants.sop import Chatty
 
@@ -15,8 +15,6 @@ __all__ = [
     "any_horizon",
     "half_known",
     "more_alike",
-    "partly_mastered",
-    "rare_crossings",
     "routes",
 ]
 
