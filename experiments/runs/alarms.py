@@ -23,6 +23,7 @@ TITLES = {
 STALL_STEPS = 5  # in a row
 _MANY = 0.25  # with fewer groups that have no advantage, the two means differ by chance
 _MASTERED = 0.75  # of the groups with no advantage, the share that must be all-pass
+_HIGH_SUCCESS = 0.9  # below it, the tasks that are left are hard enough
 _FALL, _FALL_ERRORS = 0.1, 3.0  # the least collapse, as a share and in standard errors
 _FOOLED = (
     "The agent has learned to fool the judge. Train it again on this policy's episodes, or raise "
@@ -197,7 +198,8 @@ def stall(batches: Sequence[Row], may_be_learning: bool) -> dict[Kind, Finding |
     )
     if passed >= _MASTERED * idle:
         harder = "This is no stall. Use harder tasks, or stop."
-        return found | {"mastery": Finding(evidence, harder) if most else None}
+        is_mastered = most and _mean(batches, "rollout/success") >= _HIGH_SUCCESS
+        return found | {"mastery": Finding(evidence, harder) if is_mastered else None}
     if not (most or below) or (may_be_learning and idle < 1):
         return found
     if below:

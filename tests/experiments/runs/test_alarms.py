@@ -29,6 +29,7 @@ def batches(passed, failed, mixed=0.0, valid_mean=0.5, steps=6, **more):
         "analysis/no_signal_groups": passed + failed + mixed,
         "analysis/all_pass_groups": passed,
         "analysis/all_fail_groups": failed,
+        "rollout/success": passed + (1 - passed - failed) / 2,
         "rollout/reward/mean": 0.4,
         "rollout/reward/valid_mean": valid_mean,
     }
@@ -101,6 +102,7 @@ def test_a_collapse_is_judged_on_training_tasks_and_ends_with_a_recovery():
         (batches(0.1, 0.1, mixed=0.6), "stall", "depend on the outcome"),
         (batches(0, 0.3, valid_mean=0.3), "stall", "stayed below"),
         (batches(0.9, 0.05, valid_mean=0.3), "mastery", "harder tasks"),
+        (batches(0.65, 0.2), None, ""),
         (batches(0.3, 0, valid_mean=0.3), None, ""),
         (batches(0, 0.1, valid_mean=0.3), None, ""),
         (batches(0.2, 0.2), None, ""),
