@@ -4,6 +4,8 @@ The presets hold what they share. DMPO is offline: it plays all its episodes wit
 and trains on at most one pair from each group.
 """
 
+from typing import NamedTuple
+
 from turnax.experiments.runs.formatting import SUCCESS
 from turnax.experiments.studies.comparison import figures
 from turnax.experiments.studies.comparison.compare import write_comparison
@@ -12,21 +14,18 @@ from turnax.experiments.studies.reproduction.experiment import Experiment, Keys
 from turnax.experiments.studies.reproduction.running import Reproduction
 from turnax.experiments.studies.reproduction.verdicts import Part, above
 
+
+class Task(NamedTuple):
+    preset: str
+    rates: list[float]  # the learning rates from which each method's search starts
+    value_coef: float  # PPO's. The critic shares the policy's layers, and its loss grows as reward²
+
+
 SEEDS = 10
 TUNING_BUDGET = 8  # learning rates, at most
-# Each task's preset, and the learning rates from which the search starts.
 TASKS = {
-    "Sokoban": ("sokoban-study", [2e-4, 6e-4, 1.8e-3]),
-    "FrozenLake": ("lake-study", [5e-4, 1.5e-3, 4.5e-3]),
-}
-ONLINE: dict[str, Keys] = {
-    "GRPO": {"algo": "grpo"},
-    "RLOO": {"algo": "rloo"},
-    "grpo_passk": {"algo": "grpo_passk"},
-    "CISPO": {"algo": "cispo"},
-    "PPO": {"algo": "ppo"},
-    "GiGPO": {"algo": "gigpo"},
-    "REINFORCE++": {"algo": "reinforce_pp"},
+    "Sokoban": Task("sokoban-study", [2e-4, 6e-4, 1.8e-3], value_coef=0.02),
+    "FrozenLake": Task("lake-study", [5e-4, 1.5e-3, 4.5e-3], value_coef=0.5),
 }
 DMPO: Keys = {
     "algo": "dmpo",
@@ -37,24 +36,37 @@ DMPO: Keys = {
 }
 
 
+def arms_on(task: Task) -> dict[str, Keys]:
+    online = {"tune": {"rl.learning_rate": task.rates}}
+    return {
+        "GRPO": {"algo": "grpo", **online},
+        "RLOO": {"algo": "rloo", **online},
+        "grpo_passk": {"algo": "grpo_passk", **online},
+        "CISPO": {"algo": "cispo", **online},
+        "PPO": {"algo": "ppo", "rl.value_coef": task.value_coef, **online},
+        "GiGPO": {"algo": "gigpo", **online},
+        "REINFORCE++": {"algo": "reinforce_pp", **online},
+        "DMPO": {**DMPO, "tune": {"preference.learning_rate": task.rates}},
+    }
+
+
 def study(experiment: Experiment) -> Reproduction:
     parts: list[Part] = []
     curves = {}
     finals = {}
-    for task, (preset, rates) in TASKS.items():
-        arms = {name: {**own, "tune": {"rl.learning_rate": rates}} for name, own in ONLINE.items()}
-        arms["DMPO"] = {**DMPO, "tune": {"preference.learning_rate": rates}}
+    for name, task in TASKS.items():
+        arms = arms_on(task)
         if experiment.toy and parts:  # each has run once by now
-            arms = {name: arms[name] for name in ("GRPO", "DMPO")}
-        shared = {"extends": preset}
-        warm = experiment.warm_start(task, shared, for_tuning=True)
-        trained = experiment.train(task, shared, arms, [warm], budget=TUNING_BUDGET)
+            arms = {label: arms[label] for label in ("GRPO", "DMPO")}
+        shared = {"extends": task.preset}
+        warm = experiment.warm_start(name, shared, for_tuning=True)
+        trained = experiment.train(name, shared, arms, [warm], budget=TUNING_BUDGET)
 
         grpo, *others = methods = list(trained.values())
-        write_comparison(methods, experiment.folder.path / task, SUCCESS, environments=len(TASKS))
-        curves[f"{task}_curves"] = figures.curves(methods, SUCCESS, title=task)
-        finals[f"{task}_final"] = figures.final_scores(methods, SUCCESS, title=task)
-        parts += [_differs(task, method, grpo, len(TASKS) * len(others)) for method in others]
+        write_comparison(methods, experiment.folder.path / name, SUCCESS, environments=len(TASKS))
+        curves[f"{name}_curves"] = figures.curves(methods, SUCCESS, title=name)
+        finals[f"{name}_final"] = figures.final_scores(methods, SUCCESS, title=name)
+        parts += [_differs(name, method, grpo, len(TASKS) * len(others)) for method in others]
     claim = "At equal budgets and tuning, some algorithm differs from GRPO."
     source = "None. docs/algorithms.md names the paper of each algorithm."
     return Reproduction(claim, source, parts, curves | finals, need_all=False)
