@@ -6,19 +6,38 @@ EXTRAS ?= $(if $(filter-out demo,$(MAKECMDGOALS)),dev)
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRAS)
 
-.PHONY: demo test test-slow test-reproductions test-lowest lint
+.PHONY: demo test test-slow test-reproductions test-gpu-compile h100-report test-lowest lint
 
 demo: $(INSTALLED)
 	$(BIN)/turnax train game
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not reproduction"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not reproduction and not gpu_compile"
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
 
 test-reproductions: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m reproduction tests/scripts
+
+# These two compile for an H100 on any Linux machine, and need Python 3.12. JAX's CUDA plug-in gets
+# a folder of its own, so that nothing else looks for a GPU. tests/conftest.py would turn the
+# compiler's optimisations off.
+CUDA = $(abspath $(VENV))/cuda-compiler
+FOR_H100 = PYTHONPATH=$(CUDA) PATH=$(CUDA)/nvidia/cu13/bin:$$PATH JAX_PLATFORMS=cpu \
+	JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA)/nvidia/cu13
+
+test-gpu-compile: $(CUDA)/installed
+	$(FOR_H100) $(BIN)/pytest --noconftest tests/test_h100.py
+
+h100-report: $(CUDA)/installed
+	$(FOR_H100) $(BIN)/python scripts/estimate_h100.py > scripts/reports/results/h100.json
+	$(BIN)/python scripts/write_docs.py
+
+$(CUDA)/installed: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --upgrade --constraint constraints.txt --target $(CUDA) \
+		jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-nvvm
+	touch $@
 
 # Checks setup.cfg's lower bounds, on tests that between them use each library. The test that is
 # left out makes its input with pyarrow, whose older releases order a struct's fields by name.

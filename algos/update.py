@@ -19,6 +19,7 @@ from turnax.algos.objectives import Measurements, Objective, Targets
 from turnax.algos.optimizers import Optimizer, was_skipped
 from turnax.algos.packing.packed import Packed
 from turnax.algos.policy.block import Caches
+from turnax.algos.policy.rounding import rounded_copies
 from turnax.algos.policy.sharding import AXIS
 from turnax.algos.policy.transformer import Transformer, Variables
 from turnax.algos.policy.value_head import VALUE_HEAD
@@ -99,6 +100,7 @@ def gradient(
     """
     chex.assert_equal_shape(jax.tree.leaves(batch.targets))
     trained, frozen = _per_device((state.trained, state.frozen))
+    frozen = frozen | rounded_copies(frozen | trained, model.compute)
     no_scores = _no_scores(batch, trained)
     _, own_count = objective.loss(batch.by_episode(no_scores), batch.targets)
     count = jax.lax.psum(own_count, AXIS)
@@ -141,6 +143,7 @@ def gradient(
 
 def score(model: Transformer, variables: Variables, batch: UpdateBatch) -> Scores:
     """Computes the scores of the batch's trained tokens, with no gradient, and 0 elsewhere."""
+    variables = variables | rounded_copies(variables, model.compute)
     prefix = model.bind(variables).encode_prefix(batch.prefix)
 
     def add(index: jax.Array, all_scores: Scores) -> Scores:

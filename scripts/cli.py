@@ -237,7 +237,9 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
     parser = command("bench", commands.run_bench, "Time a synthetic step, or a config's run.")
-    parser.add_argument("workload", metavar="sop-135m|chat-135m|tiny-1024|sop-1.5b|FILE.yaml")
+    parser.add_argument(
+        "workload", metavar="sop-135m|chat-135m|tiny-1024|sop-1.5b|long-1.5b|FILE.yaml"
+    )
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--steps", type=int, metavar="N", help="after one to compile. Default: 2")
     parser.add_argument(
@@ -256,6 +258,8 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser = command(
         "selftest", commands.run_selftest, "Check turnax on these devices. It exits 1 on a failure."
     )
+    parser.add_argument("--full", action="store_true", help="also time a 1.5B model and a sweep")
+    parser.add_argument("--out", metavar="FILE", help="default with --full: selftest.json")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parsers
 

@@ -220,7 +220,8 @@ def run_selftest(args: argparse.Namespace) -> int:
         line = f"{'ok' if check['passed'] else 'FAILED':<8}{check['name']}: {check['detail']}"
         print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
 
-    result = experiments.selftest(on_check=show)
+    out = args.out or ("selftest.json" if args.full else None)
+    result = experiments.selftest(full=args.full, out=out, on_check=show)
     if args.json:
         print(_as_json(result))
     else:
@@ -230,6 +231,8 @@ def run_selftest(args: argparse.Namespace) -> int:
         if speed := result["speed"]:
             rate = f"{speed['tokens_per_second']:,.0f} tokens a second"
             print(f"Speed: {speed['step_seconds']:.2f} s a step of {speed['workload']}, or {rate}.")
+        if out:
+            print(f"All the figures are in {out}.")
     return 0 if result["passed"] else 1
 
 

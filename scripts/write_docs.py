@@ -17,6 +17,9 @@ _WRITERS: dict[str, Callable[..., str]] = {
     "config": config_keys.reference,
     "presets": tables.presets,
     "baselines": tables.baselines,
+    "h100": tables.h100,
+    "verdicts": tables.verdicts,
+    "comparison": tables.comparison,
 }
 
 

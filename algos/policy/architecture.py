@@ -30,8 +30,11 @@ class MixerSpec(PartSpec, Protocol):
     Its module is called as `Attention` is, and alone knows what its cache holds.
     """
 
-    def empty_cache(self, slots: int, compute: ComputeConfig) -> Any:
-        """Returns one layer's cache for this many tokens, as any pytree of arrays."""
+    def empty_cache(self, slots: int, rows: int | None, compute: ComputeConfig) -> Any:
+        """Returns one layer's cache for this many tokens, as any pytree of arrays.
+
+        With `rows`, so many contexts each own an equal part, and axis 1 of each array counts them.
+        """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The attention mixer: grouped heads, RoPE and sliding windows, over a cache of keys and values."""
 
 import dataclasses
+from collections.abc import Callable
 
 import chex
 import flax.linen as nn
@@ -11,12 +12,15 @@ import numpy as np
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.dense_attention import attend_dense
-from turnax.algos.policy.fused_attention import attend_fused
 from turnax.algos.policy.inputs import Inputs, View
 from turnax.algos.policy.kv_pool import KV, empty_pool, written
 from turnax.algos.policy.layers import Linear, RMSNorm
 from turnax.algos.policy.pooled_attention import attend_pooled
 from turnax.algos.policy.rope import RopeScaling, rope_frequencies, rotate
+from turnax.algos.policy.row_cache import RowKV, attend_rows, written_in_rows
+from turnax.algos.policy.tree_attention import attend_tree
+
+Cache = KV | RowKV
 
 _NO_WINDOW = 2**29
 
@@ -46,8 +50,11 @@ class AttentionSpec:
     def build(self, arch: Architecture, compute: ComputeConfig) -> "Attention":
         return Attention(self, arch, compute, parent=None)
 
-    def empty_cache(self, slots: int, compute: ComputeConfig) -> KV:
-        return empty_pool((self.kv_heads, slots, self.head_dim), compute.dtype)
+    def empty_cache(self, slots: int, rows: int | None, compute: ComputeConfig) -> Cache:
+        if rows is None:
+            return empty_pool((self.kv_heads, slots, self.head_dim), compute.dtype)
+        shape = slots // rows, rows, self.kv_heads, self.head_dim
+        return RowKV(jnp.zeros(shape, compute.dtype), jnp.zeros(shape, compute.dtype))
 
     def matmul_weights(self, width: int) -> int:
         return 2 * width * (self.heads + self.kv_heads) * self.head_dim
@@ -75,8 +82,8 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, inputs: Inputs, layer: jax.Array, prefix: KV | None, cache: KV | None
-    ) -> tuple[jax.Array, KV]:
+        self, x: jax.Array, inputs: Inputs, layer: jax.Array, prefix: KV | None, cache: Cache | None
+    ) -> tuple[jax.Array, Cache]:
         """Mixes `[B, Q, D]` states into `[B, W, D]` results, and returns the pool that they read.
 
         That is the `cache` with their keys and values written to it. Without one, token i is slot i
@@ -89,29 +96,34 @@ class Attention(nn.Module):
         keys = self._heads("k", x, spec.kv_heads, spec.qk_norm)
         keys = rotate(keys, inputs.positions + offset, frequencies)
         values = self._heads("v", x, spec.kv_heads, normalise=False)
-        pool = KV(_by_slot(keys), _by_slot(values))
-        if cache is not None:
-            assert inputs.write is not None
-            pool = written(cache, inputs.write.ravel(), pool)
-        chex.assert_shape(list(pool), (spec.kv_heads, None, spec.head_dim))
+        pool = _pool_with(cache, inputs, keys, values)
 
         positions = inputs.select(inputs.positions)
         queries = self._heads("q", inputs.select(x), spec.heads, spec.qk_norm)
         queries = rotate(queries, positions + offset, frequencies) * spec.query_scale
 
         if inputs.view is None:
-            kernel, view = attend_dense, _plain_view(positions, pool)
+            view = _plain_view(positions, pool)
         else:
-            is_fused = self.compute.fused_attention and cache is None and inputs.wanted is None
-            kernel = attend_fused if is_fused else attend_pooled
             view = inputs.view._replace(visible=inputs.select(inputs.view.visible))
         if (window := spec.window(layer)) is not None:
             view = within_window(view, positions, window, offset)
-        mixed = kernel(queries, pool, view, prefix, self.compute)
+        with jax.named_scope("attend"):
+            mixed = self._kernel(inputs, cache)(queries, pool, view, prefix, self.compute)
         chex.assert_equal_shape([mixed, queries])
 
         output = Linear(self.arch, self.compute, self.arch.width, spec.output_bias, name="o_proj")
         return output(mixed.reshape(*positions.shape, -1)), pool
+
+    @nn.nowrap
+    def _kernel(self, inputs: Inputs, cache: Cache | None) -> Callable[..., jax.Array]:
+        if isinstance(cache, RowKV):
+            return attend_rows
+        if inputs.view is None:
+            return attend_dense
+        if self.compute.tree_attention and cache is None and inputs.wanted is None:
+            return attend_tree
+        return attend_pooled
 
     def _heads(self, name: str, x: jax.Array, count: int, normalise: bool) -> jax.Array:
         """Projects `[B, Q, D]` states to `[B, Q, count, E]`."""
@@ -128,7 +140,18 @@ def within_window(view: View, positions: jax.Array, window: jax.Array | int, off
     return view._replace(visible=visible, prefix_start=first + offset)
 
 
-def _plain_view(positions: jax.Array, pool: KV) -> View:
+def _pool_with(cache: Cache | None, inputs: Inputs, keys: jax.Array, values: jax.Array) -> Cache:
+    """Writes `[B, Q, G, E]` keys and values to the cache, or else makes a pool of them."""
+    new = KV(_by_slot(keys), _by_slot(values))
+    if cache is None:
+        return new
+    assert inputs.write is not None
+    if isinstance(cache, RowKV):
+        return written_in_rows(cache, inputs.write, keys, values)
+    return written(cache, inputs.write.ravel(), new)
+
+
+def _plain_view(positions: jax.Array, pool: Cache) -> View:
     slots = jnp.arange(pool.keys.shape[1]).reshape(len(positions), -1)
     key_positions = jnp.broadcast_to(jnp.arange(slots.shape[1]), slots.shape)
     return View(slots, key_positions, key_positions[:, None] <= positions[..., None])

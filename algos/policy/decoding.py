@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from turnax.algos.policy.block import Caches
+from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.inputs import Inputs, View
 from turnax.algos.policy.matmul import narrowed
 from turnax.algos.policy.sampling import sample
@@ -36,7 +37,8 @@ class Blocks(NamedTuple):
     tokens: jax.Array  # [B, Q]
     size: jax.Array  # [B]
 
-    def inputs(self) -> Inputs:
+    def inputs(self, is_each_row: bool = False) -> Inputs:
+        """`is_each_row` promises that block b extends row b of a cache of rows."""
         offsets = jnp.arange(self.tokens.shape[1])
         positions = self.start[:, None] + offsets
         is_real = offsets < self.size[:, None]
@@ -44,13 +46,13 @@ class Blocks(NamedTuple):
 
         key_positions = jnp.broadcast_to(jnp.arange(self.slots.shape[1]), self.slots.shape)
         visible = is_real[..., None] & (key_positions[:, None] <= positions[..., None])
-        view = View(self.slots, key_positions, visible)
+        view = View(None if is_each_row else self.slots, key_positions, visible)
         return Inputs(self.tokens, positions, view, write=jnp.where(is_real, own_slots, _NOWHERE))
 
 
 def prepare(model: Transformer, variables: Variables, prefix: jax.Array) -> Weights:
     """Gets a policy ready to decode contexts that all start with the `[P]` tokens of `prefix`."""
-    unstacked = unstack_layers(variables, model.compute.dtype)
+    unstacked = unstack_layers(variables, model.compute)
     return sampler_weights(model, unstacked, prefill_prefix(model, variables, prefix))
 
 
@@ -60,12 +62,16 @@ def entry_of(stack: jax.Array, index: jax.Array | int, dtype: str) -> jax.Array:
 
 
 def unstack_layers(
-    variables: Variables, dtype: str, take: Callable[[Any, int, str], Any] = entry_of
+    variables: Variables, compute: ComputeConfig, take: Callable[[Any, int, str], Any] = entry_of
 ) -> Variables:
     """Returns the variables with a list for each weight of the layers."""
 
     def listed(x: Any) -> Any:
-        return x if is_list(x) else [take(x, i, dtype) for i in range(len(x))]
+        if not is_list(x):
+            return [take(x, i, compute.dtype) for i in range(len(x))]
+        if compute.keeps_rounded and x[0].ndim > 1:
+            return [narrowed(own, compute.dtype) for own in x]
+        return x
 
     return {
         name: tree | {"layers": jax.tree.map(listed, tree["layers"], is_leaf=is_list)}
@@ -75,7 +81,7 @@ def unstack_layers(
 
 def prefill_prefix(model: Transformer, variables: Variables, tokens: jax.Array) -> Caches | None:
     """Computes the prefix's cache with the attention that a rollout's other tokens get."""
-    scanned = dataclasses.replace(model.compute, fused_attention=None, unroll=False)
+    scanned = dataclasses.replace(model.compute, tree_attention=None, unroll=False)
     stacks = Transformer(model.arch, scanned).bind(variables).encode_prefix(tokens)
     prefix: Caches | None = jax.tree.map(lambda x: list(narrowed(x, model.compute.dtype)), stacks)
     return prefix
@@ -111,6 +117,6 @@ def next_token(
 def _decoder(model: Transformer, weights: Weights) -> Transformer:
     # With so few queries the cost is in reading keys, so finer chunks that stop sooner pay.
     tile = model.compute.tile // 2
-    compute = dataclasses.replace(model.compute, tile=tile, unroll=True, tensor_parallel=True)
+    compute = dataclasses.replace(model.compute, tile=tile, unroll=True, is_decoding=True)
     arch = dataclasses.replace(model.arch, tied_embeddings=False)
     return Transformer(arch, compute).bind(weights.variables)

@@ -6,7 +6,7 @@ that was fixed beforehand, and the draft is kept as far as it equals what was dr
 decides only how many tokens a pass gives, and never which ones or their log-probs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from turnax.algos.policy.transformer import Transformer
 class PassShape(NamedTuple):
     blocks: int  # contexts; any more take it in turns
     width: int  # 1 for no draft
+    keys: int | None = None  # in a cache of rows, the positions that are read. Block b is row b
 
 
 class Prefill(NamedTuple):
@@ -40,7 +41,7 @@ class Sequences(NamedTuple):
     slots: jax.Array  # [R, T]
     cached: jax.Array  # [R]
     running: jax.Array  # [R]
-    free: jax.Array  # [slots] the cache's unused slots, from `used` on
+    free: Any  # [slots] a pool's unused slots, from `used` on, or None for a cache of rows
     used: jax.Array  # [1]
     passes: jax.Array  # [R] how many each row has been in
 
@@ -73,7 +74,10 @@ _Carry = tuple[jax.Array, Caches, Sequences, _Contexts, jax.Array]
 def prefill(
     model: Transformer, weights: decoding.Weights, cache: Caches, slots: jax.Array, work: Prefill
 ) -> Caches:
-    """Adds blocks to the cache, a pass at a time. `slots` is `[R, T]`, as in `Sequences`."""
+    """Adds blocks to the cache, a pass at a time.
+
+    `slots` is as in `Sequences`, and may end after the last position of any block.
+    """
 
     def one_pass(i: jax.Array, cache: Caches) -> Caches:
         blocks = decoding.Blocks(slots[work.row[i]], work.start[i], work.tokens[i], work.size[i])
@@ -81,6 +85,20 @@ def prefill(
 
     filled: Caches = jax.lax.fori_loop(0, work.passes[0], one_pass, cache)
     return filled
+
+
+def copy_rows(cache: Caches, pairs: jax.Array, count: jax.Array) -> Caches:
+    """In a cache of rows, copies row `pairs[i, 0]` over `pairs[i, 1]`, for each i < `count[0]`."""
+
+    def copy(i: jax.Array, cache: Caches) -> Caches:
+        def within(x: jax.Array) -> jax.Array:
+            row = jax.lax.dynamic_slice_in_dim(x, pairs[i, 0], 1, axis=1)
+            return jax.lax.dynamic_update_slice_in_dim(x, row, pairs[i, 1], axis=1)
+
+        return tuple(jax.tree.map(within, cache))
+
+    copied: Caches = jax.lax.fori_loop(0, count[0], copy, cache)
+    return copied
 
 
 def generate(
@@ -103,13 +121,16 @@ def generate(
         has_waited = (x.running & ~in_last_pass).any()
         has_work = (count < until.passes) & (has_waited | (x.running.sum() > until.running))
         (more,) = has_work & (suits | (count == 0))
-        # Devices that share the weights must all be in every pass.
-        return jnp.asarray(jax.lax.pmax(more, AXIS) if is_sharded else more)
+        fits = _is_within_keys(x, shape)
+        if is_sharded:  # devices that share the weights must all be in every pass
+            return jnp.asarray(jax.lax.pmax(more, AXIS) & jax.lax.pmin(fits, AXIS))
+        return jnp.asarray(more & fits)
 
     def one_pass(carry: _Carry) -> _Carry:
         count, cache, x, (block, leader, _), _ = carry
         batch = _blocks(x, leader, drafts, shape)
-        hidden, cache = decoding.extend(model, weights, cache, batch.inputs())
+        inputs = batch.inputs(is_each_row=shape.keys is not None)
+        hidden, cache = decoding.extend(model, weights, cache, inputs)
 
         offsets = jnp.arange(shape.width)
         drawn_at = x.cached[:, None] + 1 + offsets
@@ -127,19 +148,31 @@ def generate(
         kept = jnp.hstack([block[:, None] < shape.blocks, follows]).cumprod(-1).astype(bool)
         x = _appended(x, block, kept, token, logp, shape)
         x = x._replace(running=x.running & ~(ends & kept).any(-1))
-        return count + 1, cache, x, _contexts(x, sampling, shape.blocks), kept[:, 0]
+        return count + 1, cache, x, _contexts(x, sampling, shape), kept[:, 0]
 
-    contexts = _contexts(sequences, sampling, shape.blocks)
+    contexts = _contexts(sequences, sampling, shape)
     start = jnp.int32(0), cache, sequences, contexts, sequences.running
     return jax.lax.while_loop(goes_on, one_pass, start)[1:3]
 
 
-def _contexts(x: Sequences, sampling: Sampling, most: int) -> _Contexts:
-    """Contexts are equal if they end with the same slot and token.
+def _is_within_keys(x: Sequences, shape: PassShape) -> jax.Array:
+    """Tells whether a pass would stay within the positions that its shape reads."""
+    length = x.tokens.shape[1]
+    ends = jnp.minimum(x.cached + shape.width, length)
+    return jnp.all(ends <= (shape.keys or length), where=x.running)
+
+
+def _contexts(x: Sequences, sampling: Sampling, shape: PassShape) -> _Contexts:
+    """In a pool, contexts are equal if they end with the same slot and token.
 
     Those with most tokens to go come first, so that none is left to finish alone.
     """
     rows = jnp.arange(len(x.cached))
+    most = shape.blocks
+    if shape.keys is not None:
+        own = jnp.where(x.running, rows, most)
+        return _Contexts(block=own, leader=own, distinct=x.running.sum())
+
     previous = jnp.where(x.cached > 0, x.slots[rows, x.cached - 1], -1)
     to_go = jnp.where(x.running, sampling.last - x.cached, 0)
     keys = -to_go, previous, x.tokens[rows, x.cached], sampling.temperature.view(jnp.int32)
@@ -162,13 +195,18 @@ def _blocks(
         guess = drafting.draft(drafts, tokens[:, -drafting.HISTORY :])
         tokens = jnp.hstack([tokens, guess[:, None]])
     new = jnp.arange(shape.blocks)[:, None], start[:, None] + jnp.arange(shape.width)
-    slots = x.slots[leader].at[new].set(_next_free(x, shape))
+    slots = x.slots[leader, : shape.keys].at[new].set(_next_free(x, shape))
     size = jnp.where(leader < len(x.cached), jnp.minimum(room, shape.width), 0)
     return decoding.Blocks(slots, start, tokens[:, -shape.width :], size)
 
 
 def _next_free(x: Sequences, shape: PassShape) -> jax.Array:
-    return jax.lax.dynamic_slice(x.free, x.used, [shape.blocks * shape.width]).reshape(shape)
+    """Returns the `[B, Q]` slots that a pass writes."""
+    if x.free is None:
+        positions = x.cached[:, None] + jnp.arange(shape.width)
+        return jnp.take_along_axis(x.slots, positions, axis=1, mode="clip")
+    size = shape.blocks * shape.width
+    return jax.lax.dynamic_slice(x.free, x.used, [size]).reshape(shape.blocks, shape.width)
 
 
 def _appended(
@@ -182,14 +220,17 @@ def _appended(
     """With the `[R, Q]` tokens that are kept. The slots of rejected drafts stay free."""
     rows, slots = jnp.arange(len(block))[:, None], _next_free(x, shape)
     at = jnp.where(kept, x.cached[:, None] + jnp.arange(shape.width), x.tokens.shape[1])
-    is_used = jnp.zeros(shape, bool).at[block].max(kept).ravel()
-    used_first = slots.ravel()[jnp.argsort(~is_used)]
+    is_used = jnp.zeros(slots.shape, bool).at[block].max(kept).ravel()
+    if x.free is not None:
+        used_first = slots.ravel()[jnp.argsort(~is_used)]
+        x = x._replace(
+            slots=x.slots.at[rows, at].set(slots[block]),
+            free=jax.lax.dynamic_update_slice(x.free, used_first, x.used),
+        )
     return x._replace(
         tokens=x.tokens.at[rows, at + 1].set(token),
         logp=x.logp.at[rows, at + 1].set(logp),
-        slots=x.slots.at[rows, at].set(slots[block]),
         cached=x.cached + kept.sum(-1),
-        free=jax.lax.dynamic_update_slice(x.free, used_first, x.used),
         used=x.used + is_used.sum(),
         passes=x.passes + kept[:, 0],
     )

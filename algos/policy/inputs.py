@@ -1,6 +1,6 @@
 """The tokens of a forward pass, and where each finds its context."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -18,7 +18,7 @@ class Ancestry(NamedTuple):
 class View(NamedTuple):
     """Which slots of a pool of keys each block of queries reads."""
 
-    slots: jax.Array  # [B, K]
+    slots: Any  # [B, K], or None if block b reads row b of a cache of rows
     positions: jax.Array  # [B, K] of the tokens in those slots
     visible: jax.Array  # [B, Q, K]
     prefix_start: jax.Array | None = None  # [B, Q] where a sliding window begins in the prefix
@@ -41,8 +41,8 @@ class Inputs(NamedTuple):
         blocks, tokens = self.tokens.shape
         chex.assert_shape(self.positions, (blocks, tokens))
         if self.view is not None:
-            keys = self.view.slots.shape[1]
-            chex.assert_shape([self.view.slots, self.view.positions], (blocks, keys))
+            keys = self.view.positions.shape[1]
+            chex.assert_tree_shape((self.view.slots, self.view.positions), (blocks, keys))
             chex.assert_shape(self.view.visible, (blocks, tokens, keys))
         if self.write is not None:
             chex.assert_shape(self.write, (blocks, tokens))

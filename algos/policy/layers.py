@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from turnax.algos.policy import sharding
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.compute import SAVED, ComputeConfig
+from turnax.algos.policy.rounding import as_multiplied
 
 FROZEN_LORA = "frozen_lora"  # of any projections: `down`, `up`, and a `scale` for each rank
 
@@ -37,7 +38,8 @@ class Linear(nn.Module):
             y += self._adapter(x)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, self.features)
-        return jnp.asarray(checkpoint_name(y, SAVED))
+        saved = y.astype(self.compute.dtype) if self.compute.keeps_rounded else y
+        return jnp.asarray(checkpoint_name(saved, SAVED), y.dtype)
 
     def _adapter(self, x: jax.Array) -> jax.Array:
         rank = self.arch.lora_rank
@@ -53,10 +55,10 @@ class Linear(nn.Module):
 
     def _random_matrix(self, collection: str, name: str, shape: tuple[int, int]) -> jax.Array:
         matrix = self.variable(collection, name, lambda: _fan_in(self.make_rng("params"), shape))
-        return jnp.asarray(matrix.value)
+        return as_multiplied(self, collection, name, matrix.value)
 
     def _project(self, x: jax.Array, weight: jax.Array, features: int) -> jax.Array:
-        return sharding.project(x, weight, features, self.compute)
+        return sharding.project(x, weight, features, self.compute, may_round=True)
 
 
 class Embedding(nn.Module):
@@ -77,7 +79,8 @@ class Embedding(nn.Module):
         return sharding.project(hidden, self.table, self.arch.vocab_size, self.compute)
 
     def whole(self) -> jax.Array:
-        return sharding.gather(self.table, self.shape, self.compute.dtype)
+        table = as_multiplied(self, "params", "weight", self.table)
+        return sharding.gather(table, self.shape, self.compute.dtype)
 
 
 class RMSNorm(nn.Module):

@@ -1,4 +1,4 @@
-"""Matmuls whose operands may be bfloat16. Sums, results and gradients are float32."""
+"""Matmuls whose operands may be bfloat16. Sums are float32, and so is a weight's gradient."""
 
 import functools
 from typing import Any
@@ -28,6 +28,19 @@ def linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
         return whole(x, weight)
     on_cpu = functools.partial(_linear_on_cpu, dtype=dtype)
     return jnp.asarray(jax.lax.platform_dependent(x, weight, cpu=on_cpu, default=whole))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def rounded_linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
+    """`x @ weight.T`, where the result and the gradient of `x` are in `dtype`, as `x` must be.
+
+    On an accelerator, writing and reading a result in float32 takes as long as computing it.
+    """
+    return _rounded_product(x, weight.T, dtype)
+
+
+def _rounded_product(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+    return jnp.matmul(a, b.astype(dtype), precision="default")
 
 
 def _linear_on_cpu(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
@@ -116,3 +129,16 @@ def _backward(spec: str, dtype: str, operands: _Operands, d_out: jax.Array) -> _
 
 
 matmul.defvjp(_forward, _backward)
+
+
+def _rounded_forward(x: jax.Array, weight: jax.Array, dtype: str) -> tuple[jax.Array, _Operands]:
+    return _rounded_product(x, weight.T, dtype), (x, weight)
+
+
+def _rounded_backward(dtype: str, operands: _Operands, d_out: jax.Array) -> _Operands:
+    x, weight = operands
+    d_weight = _einsum("no,ni->oi", d_out, x, dtype).astype(weight.dtype)
+    return _rounded_product(d_out, weight, dtype), d_weight
+
+
+rounded_linear.defvjp(_rounded_forward, _rounded_backward)

@@ -46,9 +46,9 @@ def by_query_head(out: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def masked(scores: jax.Array, visible: jax.Array) -> jax.Array:
-    """Masks `[g, b, q, k]` scores by what each token sees, which is `[B, Q, K]`."""
-    heads_per_key = scores.shape[2] // visible.shape[1]
-    return jnp.where(jnp.tile(visible, (1, heads_per_key, 1)), scores, MASK_VALUE)
+    """Masks `[..., q, k]` scores by what each token sees, which is `[..., Q, K]`."""
+    heads_per_key = scores.shape[-2] // visible.shape[-2]
+    return jnp.where(jnp.tile(visible, (heads_per_key, 1)), scores, MASK_VALUE)
 
 
 def prefix_scores(compute: ComputeConfig, q: jax.Array, prefix: KV, view: View) -> jax.Array:

@@ -7,13 +7,14 @@ Every function here also takes a matrix that the device holds whole.
 """
 
 import functools
+from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
 
 from turnax.algos.policy.compute import ComputeConfig
-from turnax.algos.policy.matmul import linear, narrowed
+from turnax.algos.policy.matmul import linear, narrowed, rounded_linear
 
 AXIS = "devices"  # of `jax.pmap` or `jax.shard_map`
 
@@ -30,17 +31,28 @@ def gather(weight: jax.Array, shape: tuple[int, int], dtype: str) -> jax.Array:
     return weight
 
 
-def project(x: jax.Array, weight: jax.Array, features: int, compute: ComputeConfig) -> jax.Array:
-    """Computes `x @ weight.T` for a weight whose whole has `features` rows."""
+def project(
+    x: jax.Array, weight: jax.Array, features: int, compute: ComputeConfig, may_round: bool = False
+) -> jax.Array:
+    """Computes `x @ weight.T` for a weight whose whole has `features` rows.
+
+    The result is float32. With `may_round`, an accelerator first rounds it as it does an operand.
+    """
     tokens = x.reshape(-1, x.shape[-1])
-    if compute.tensor_parallel and len(weight) < features:
+    multiply: Callable[..., jax.Array] = linear
+    if may_round and compute.keeps_rounded:
+        tokens, multiply = tokens.astype(compute.dtype), rounded_linear
+        if compute.is_decoding:
+            # XLA on a GPU would merge products of the same tokens, by concatenating their weights.
+            tokens, weight = jax.lax.optimization_barrier((tokens, weight))
+    if compute.is_decoding and len(weight) < features:
         everyones = jax.lax.all_gather(tokens, AXIS, tiled=True)
-        some_features = linear(everyones, weight, compute.dtype)
+        some_features = multiply(everyones, weight, compute.dtype)
         y = jax.lax.all_to_all(some_features, AXIS, 0, 1, tiled=True)
     else:
         whole = gather(weight, (features, x.shape[-1]), compute.dtype)
-        y = linear(tokens, whole, compute.dtype)
-    return jnp.reshape(y, (*x.shape[:-1], features))
+        y = multiply(tokens, whole, compute.dtype)
+    return jnp.reshape(y, (*x.shape[:-1], features)).astype(x.dtype)
 
 
 def look_up(table: jax.Array, index: jax.Array, shape: tuple[int, int]) -> jax.Array:

@@ -72,10 +72,10 @@ class Transformer(nn.Module):
         return self.lm_head.whole()
 
     @nn.nowrap
-    def empty_cache(self, slots: int) -> Caches:
+    def empty_cache(self, slots: int, rows: int | None = None) -> Caches:
         """Returns a cache for this many tokens, in lists, so that each is written in place."""
         return _as_lists([
-            tuple(block.mixer.empty_cache(slots, self.compute) for block in self.arch.period)
+            tuple(block.mixer.empty_cache(slots, rows, self.compute) for block in self.arch.period)
             for _ in range(self.arch.repeats)
         ])  # fmt: skip
 
@@ -91,7 +91,8 @@ class Transformer(nn.Module):
             return run(layers, x, every_token, repeat, *caches)
 
         policy = None
-        if 4 * inputs.tokens.size * self.arch.saved_width <= 0.8 * self.compute.spare_bytes:
+        itemsize = jnp.dtype(self.compute.dtype).itemsize if self.compute.keeps_rounded else 4
+        if itemsize * inputs.tokens.size * self.arch.saved_width <= 0.8 * self.compute.spare_bytes:
             policy = jax.checkpoint_policies.save_only_these_names(SAVED)
         scan = nn.scan(
             nn.remat(step, policy=policy, prevent_cse=False),

@@ -350,8 +350,8 @@ class RLConfig(StageConfig):
     """The updates in one pass over a batch. A group is never split across them."""
     epochs: Size = 1
     """The passes over each batch, which therefore gives `minibatches` × `epochs` updates."""
-    lag: Annotated[Count, Field(le=1)] = 0
-    """With 1, the next batch is sampled during the update."""
+    lag: Annotated[Count, Field(le=64)] = 0
+    """How many steps ahead a batch is sampled, during an update. With 0 it is not."""
     kl_coef: NonNegative = 0.0
     """The weight of a KL penalty to the reference policy, which `kl_anchor` chooses."""
     kl_estimator: KLEstimator = "k2"
@@ -708,6 +708,8 @@ class Config:
     """Whether to spread the weights and the optimiser's state over all devices."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type of the operands of matmuls. `auto` depends on the device."""
+    deterministic: StrictBool = False
+    """Whether a GPU must train with kernels that add in a fixed order, as a CPU always does."""
     compile: Literal["auto", "steps", "rollouts", "model"] = "auto"
     """How much of RL runs as one program."""
     checkpoint_every: Size = 10

@@ -29,11 +29,12 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def compile_alike_on_cpu_hosts() -> None:
-    """Turns off even a user's cache there, which JAX writes for the first host alone.
+def compile_alike_on_all_hosts() -> None:
+    """Turns off even a user's cache, which JAX writes for the first host alone.
 
-    In jax 0.12, an update that one host has loaded and another has compiled never ends.
+    A host that loads a program leaves GPU hosts that compile it waiting for its share of the
+    autotuning. On CPUs, in jax 0.12, an update that was loaded by only some hosts never ends.
     """
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+    if jax.process_count() > 1 and jax.default_backend() != "tpu":
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()

@@ -19,8 +19,8 @@ import numpy as np
 from turnax.algos.policy.transformer import Variables
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.data.examples import common_start
+from turnax.experiments.inference.contexts import CacheManager
 from turnax.experiments.inference.engine import Engine, GenerationRequest, draw_noise
-from turnax.experiments.inference.kv_cache import KVCacheManager
 from turnax.experiments.models.model import Model
 
 _MOST_PREFIXES = 3  # each compiles the model again, so the last is empty
@@ -149,7 +149,7 @@ class AsyncEngine:
             self.engine.add(row, request, context.tolist(), noise)
             self._owners[row] = request.owner
 
-    def _assign_rows(self, cache: KVCacheManager, contexts: list[np.ndarray]) -> list[int]:
+    def _assign_rows(self, cache: CacheManager, contexts: list[np.ndarray]) -> list[int]:
         """A row for each context, which then holds as much of it as any row on its device did."""
         idle, device = ~np.isin(np.arange(len(self._used)), list(self._running)), cache.device
         matches, rows = [cache.matches(context) for context in contexts], [-1] * len(contexts)

@@ -16,8 +16,10 @@ from turnax.algos.policy.generation import Sampling, Sequences, Until
 from turnax.algos.policy.sampling import turn_noise
 from turnax.algos.policy.transformer import Transformer, Variables
 from turnax.experiments.core.devices import Devices
-from turnax.experiments.inference.kv_cache import KVCacheManager
+from turnax.experiments.inference.contexts import CacheManager
 from turnax.experiments.inference.model_runner import ModelRunner
+from turnax.experiments.inference.pool_manager import PoolManager
+from turnax.experiments.inference.row_manager import RowManager
 from turnax.experiments.inference.speculation import Drafter
 
 _NO_LIMIT = 2**30
@@ -39,7 +41,8 @@ class Engine:
     def __init__(
         self, model: Transformer, prefix: np.ndarray, rows: int, max_tokens: int, devices: Devices
     ) -> None:
-        self.cache = KVCacheManager(rows, max_tokens, len(devices))
+        manager = RowManager if model.compute.caches_rows else PoolManager
+        self.cache: CacheManager = manager(rows, max_tokens, len(devices))
         self.runner = ModelRunner(model, prefix, self.cache, devices)
         self.running: dict[int, GenerationRequest] = {}  # by row. Delete one to abort it
         self.sampled_tokens = self.passes = 0  # summed over rows
@@ -60,6 +63,12 @@ class Engine:
 
     def memory(self, variables: Variables) -> dict[str, int]:
         return self.runner.memory(variables, *self._inputs((), 0, 1))
+
+    def lowered(self, variables: Variables) -> dict[str, Any]:
+        """Lowers the programs of `prefill`, and of `decoding` without drafts."""
+        return self.runner.lowered(
+            variables, self.runner.shapes.decoding[0], *self._inputs((), 0, 1)
+        )
 
     def add(
         self, row: int, request: GenerationRequest, context: Sequence[int], noise: np.ndarray
@@ -86,7 +95,8 @@ class Engine:
         self.runner.prefill({row: self._unread[row][:-1] for row in rows})
         cache.tokens[rows, cache.length[rows]] = [self._unread[row][-1] for row in rows]
         acceptance = self._drafter.acceptance if self._drafter else 0.0
-        shape, *contexts = self.runner.choose_shape(self._contexts(), acceptance)
+        longest = int(cache.length[rows].max())
+        shape, *contexts = self.runner.shapes.for_decoding(self._contexts(), longest, acceptance)
         x: Any = self.runner.generate(
             shape, *self._inputs(stop_ids, stragglers, max_passes, *contexts)
         )
@@ -148,7 +158,7 @@ class Engine:
             "slots": cache.slots,
             "cached": cache.length,
             "running": last > 0,
-            "free": cache.free_slots().ravel(),
+            "free": cache.free_slots(),
             "used": np.zeros(cache.devices, np.int32),
             "passes": np.zeros_like(last),
         }

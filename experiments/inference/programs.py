@@ -27,6 +27,7 @@ from turnax.experiments.core.placement import (
 class SamplerPrograms(NamedTuple):
     empty_cache: Any
     prefill: Any
+    copy_rows: Any
     generate: Callable[[PassShape], Any]
 
 
@@ -40,7 +41,7 @@ def sampler_weights(
 
 def unstack_layers(model: Transformer, variables: Variables) -> Variables:
     """Makes a list of each stack, in which the arrays are sharded as the stack's matrices were."""
-    return decoding.unstack_layers(variables, model.compute.dtype, _entry_of)
+    return decoding.unstack_layers(variables, model.compute, _entry_of)
 
 
 def for_this_host(model: Transformer, variables: Variables) -> Variables:
@@ -63,9 +64,9 @@ def prefix_program(specs: Any, model: Transformer, devices: Devices) -> Any:
 def sampler_programs(specs: Any, model: Transformer, devices: Devices) -> SamplerPrograms:
     """Builds the programs for `decoding.Weights` with these partition specs."""
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def empty_cache(slots: int) -> Any:
-        return _on_devices(functools.partial(model.empty_cache, slots), devices, (), SPLIT)()
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def empty_cache(slots: int, rows: int | None) -> Any:
+        return _on_devices(functools.partial(model.empty_cache, slots, rows), devices, (), SPLIT)()
 
     @functools.cache
     def generate(shape: PassShape) -> Any:
@@ -76,7 +77,8 @@ def sampler_programs(specs: Any, model: Transformer, devices: Devices) -> Sample
 
     passes = functools.partial(generation.prefill, model)
     prefill = _on_devices(passes, devices, (specs, SPLIT, SPLIT, SPLIT), SPLIT, donate_argnums=1)
-    return SamplerPrograms(empty_cache, prefill, generate)
+    copy_rows = _on_devices(generation.copy_rows, devices, SPLIT, SPLIT, donate_argnums=0)
+    return SamplerPrograms(empty_cache, prefill, copy_rows, generate)
 
 
 def _on_devices(

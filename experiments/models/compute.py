@@ -11,18 +11,18 @@ import numpy as np
 
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import AttentionSpec
-from turnax.algos.policy.compute import ComputeConfig, FusedAttention, Precision
-from turnax.algos.policy.fused_attention import attend_fused
+from turnax.algos.policy.compute import ComputeConfig, Precision, TreeKernel
 from turnax.algos.policy.inputs import one_sequence
 from turnax.algos.policy.kv_pool import KV
+from turnax.algos.policy.tree_attention import attend_tree
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.devices import Devices, cpu_flags, memory_limit, on_all_hosts
 from turnax.experiments.core.errors import describe
-from turnax.experiments.models.memory import spare_bytes
+from turnax.experiments.models.memory import within_memory
 from turnax.experiments.models.model import Model
 
 _log = logging.getLogger(__name__)
-_KERNELS: dict[str, FusedAttention] = {"gpu": "triton", "tpu": "mosaic"}
+_KERNELS: dict[str, TreeKernel] = {"gpu": "cudnn", "tpu": "splash"}
 _MOST_UNROLLED = 4  # layers of a small model. More would take too long to compile for training
 _LARGE = 10**9  # weights, above which a model leaves a laptop less memory to spare
 
@@ -34,24 +34,35 @@ def preferred_compute(
     if precision == "auto":
         pays = not on_cpu or (not arch.is_small and {"avx512_bf16", "amx_bf16"} & cpu_flags())
         precision = "bfloat16" if pays else "float32"
+    unroll = arch.is_small and arch.layers <= _MOST_UNROLLED
+    if on_cpu:
+        spare = 6 * 10**8 if arch.matmul_weights > _LARGE else ComputeConfig.spare_bytes
+        return ComputeConfig(dtype=precision, unroll=unroll, spare_bytes=spare, cache_bytes=spare)
     return ComputeConfig(
         dtype=precision,
-        tile=ComputeConfig.tile if on_cpu else 1024,
-        fused_attention=_KERNELS.get(platform) if precision == "bfloat16" else None,
-        unroll=arch.is_small and arch.layers <= _MOST_UNROLLED,
-        spare_bytes=6 * 10**8 if arch.matmul_weights > _LARGE else ComputeConfig.spare_bytes,
+        tile=1024,
+        tree_attention=_KERNELS.get(platform, "xla") if precision == "bfloat16" else "xla",
+        unroll=unroll,
+        caches_rows=True,
+        keeps_rounded=precision == "bfloat16",
     )
 
 
 def choose_compute(
     arch: Architecture, precision: Precision | Literal["auto"], device: Any
 ) -> ComputeConfig:
-    """What is preferred there, less a kernel that fails a trial on the device."""
+    """What is preferred there, less a library's kernel that fails a trial on the device."""
     compute = preferred_compute(arch, precision, device.platform)
-    if compute.fused_attention and (problem := _try_kernel(arch, compute, device)):
-        _log.warning("warning: %s attention is not used: %s", compute.fused_attention, problem)
-        return dataclasses.replace(compute, fused_attention=None)
+    is_library = compute.tree_attention in _KERNELS.values()
+    if is_library and (problem := _try_kernel(arch, compute, device)):
+        _log.warning("warning: %s attention is not used: %s", compute.tree_attention, problem)
+        return without_library_kernel(compute)
     return compute
+
+
+def without_library_kernel(compute: ComputeConfig) -> ComputeConfig:
+    """Returns what is used in place of a kernel that needs its device."""
+    return dataclasses.replace(compute, tree_attention="xla") if compute.tree_attention else compute
 
 
 def attention_error(
@@ -91,7 +102,7 @@ def _try_kernel(arch: Architecture, compute: ComputeConfig, device: Any) -> str 
     """Kernels refuse some head sizes, devices and drivers, and only say so when they run."""
     specs = [block.mixer for block in arch.period if isinstance(block.mixer, AttentionSpec)]
     try:
-        agrees = all(attention_error(attend_fused, x, compute, device) < 0.05 for x in specs)
+        agrees = all(attention_error(attend_tree, x, compute, device) < 0.05 for x in specs)
     except Exception as error:  # each layer between here and the driver has its own kinds
         return describe(error)
     return None if agrees else "its results differ from plain attention's"
@@ -101,6 +112,6 @@ def on_devices(model: Model, config: Config, devices: Devices, trains: bool = Fa
     """The model with the arithmetic that the config asks for on these devices."""
     compute = choose_compute(model.arch, config.precision, devices[0])
     if limit := memory_limit(devices[0]):
-        spare = spare_bytes(model.arch, config, len(on_all_hosts(devices)), limit, trains)
-        compute = dataclasses.replace(compute, spare_bytes=spare, has_own_memory=True)
+        count = len(on_all_hosts(devices))
+        compute = within_memory(compute, model.arch, config, count, limit, trains)
     return dataclasses.replace(model, compute=compute)

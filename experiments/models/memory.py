@@ -4,14 +4,18 @@ These are rough sums, for choosing defaults. `turnax memory` measures the compil
 """
 
 import contextlib
+import dataclasses
 import errno
 import math
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.initialization import weight_shapes
 from turnax.algos.policy.transformer import Transformer
 from turnax.algos.sizes import power_of_two
@@ -22,36 +26,82 @@ from turnax.experiments.core.files import disk_error_in
 from turnax.experiments.core.placement import bytes_per_device
 
 _FEWEST_TOKENS, _MOST_TOKENS = 512, 4096  # in a micro-batch, by default
+_CACHE_SHARE = 0.75  # of what a rollout finds free. The rest is for its temporaries
 
 
-def least_bytes(arch: Architecture, config: Config, devices: int, trains: bool) -> int:
-    """What each device must hold, whatever the batch.
+class Held(NamedTuple):
+    """The bytes that each device must hold, whatever the batch."""
 
-    A frozen weight takes at least 2 bytes. One that trains takes 4, and so do its gradient, each
-    of AdamW's moments and any reference. Another optimiser may have no state at all.
+    lasting: int
+    gradient: int  # during an update
+
+
+def held_bytes(arch: Architecture, config: Config, devices: int, trains: bool) -> Held:
+    """A frozen weight takes at least 2 bytes, and one that trains takes 4.
+
+    So do its gradient, each of AdamW's moments and any reference. Another optimiser may have no
+    state at all.
     """
-    shapes = weight_shapes(arch).items()
-    counts = {name: sum(x.size for x in jax.tree.leaves(tree)) for name, tree in shapes}
+    counts = _weight_counts(arch)
     trained = counts.pop("lora" if arch.lora_rank else "params") if trains else 0
     has_reference = config.rl.kl_coef > 0 and "rl" in config.plan
     has_adamw = any(config.stage(name).optimizer.name == ADAMW for name in config.plan)
-    copies = 2 + 2 * has_adamw + has_reference
-    total = 2 * sum(counts.values()) + 4 * copies * trained
-    return int(total // (devices if config.shard else 1))
+    lasting = 2 * sum(counts.values()) + 4 * (1 + 2 * has_adamw + has_reference) * trained
+    shards = devices if config.shard else 1
+    return Held(lasting // shards, 4 * trained // shards)
 
 
-def spare_bytes(
-    arch: Architecture, config: Config, devices: int, limit: float, trains: bool
-) -> int:
-    """A third of what is left, which leaves room for the sampler's weights and for temporaries."""
+def within_memory(
+    compute: ComputeConfig,
+    arch: Architecture,
+    config: Config,
+    devices: int,
+    limit: float,
+    trains: bool,
+) -> ComputeConfig:
+    """Shares out an accelerator's memory. An update and a rollout take turns in what is left."""
     limit = limit // 2**28 * 2**28  # hosts' limits differ a little
-    return int(max(limit - least_bytes(arch, config, devices, trains), limit / 16) / 3)
+    held = held_bytes(arch, config, devices, trains)
+    spare = max(limit - sum(held), limit / 16) / 3
+
+    free = limit - held.lasting
+    if trains and (config.rl.lag or config.rl.teacher or config.rl.judge):
+        free = 2 * spare  # an update runs meanwhile, or other models take an unknown share
+    itemsize = jnp.dtype(compute.dtype).itemsize
+    whole_copy = itemsize * sum(_weight_counts(arch).values()) + 4 * arch.vocab_size * arch.width
+    gathers_once = config.shard and whole_copy <= free / 2
+    if gathers_once:
+        free -= whole_copy
+    elif trains and not arch.lora_rank:
+        free -= whole_copy / (devices if config.shard else 1)
+    return dataclasses.replace(
+        compute,
+        spare_bytes=int(spare),
+        cache_bytes=int(max(_CACHE_SHARE * free, limit / 48)),
+        gathers_once=gathers_once,
+        has_own_memory=True,
+    )
+
+
+def _weight_counts(arch: Architecture) -> dict[str, int]:
+    shapes = weight_shapes(arch).items()
+    return {name: sum(x.size for x in jax.tree.leaves(tree)) for name, tree in shapes}
+
+
+def most_episodes(config: Config, compute: ComputeConfig, trained: int, evaluated: int) -> int:
+    """Chooses how many rows are worth having, for requests of these numbers of episodes.
+
+    In a cache of rows, an idle row costs as much as a busy one, so evaluation makes do with RL's.
+    """
+    if compute.caches_rows and "rl" in config.plan:
+        return config.rl.tasks * config.rl.group_size
+    return max(trained, evaluated)
 
 
 def rows_that_fit(model: Transformer, tokens: int, devices: Devices) -> int:
     """Computes the default of `rollout.parallel`: contexts of that length to keep in the cache."""
     cache = jax.eval_shape(lambda: model.empty_cache(tokens))
-    rows = model.compute.spare_bytes // bytes_per_device(cache)
+    rows = model.compute.cache_bytes // bytes_per_device(cache)
     if model.compute.has_own_memory:
         return min(max(rows, 1), 256) * len(devices)
     return min(max(rows, 4), 256 * len(devices))  # CPUs share one memory
@@ -79,7 +129,7 @@ def device_bytes(devices: Devices) -> float:
 
 def check_fits(arch: Architecture, config: Config, devices: Devices) -> None:
     """Refuses a run whose state alone is too large, before any weight is read."""
-    needed = least_bytes(arch, config, len(on_all_hosts(devices)), any(config.plan.values()))
+    needed = sum(held_bytes(arch, config, len(on_all_hosts(devices)), any(config.plan.values())))
     if needed > (limit := device_bytes(devices)):
         raise UserError(
             f"the weights and the optimiser need at least {needed / 1e9:.1f} GB on each device, "
@@ -113,7 +163,7 @@ def naming_memory_errors(config: Config) -> Iterator[None]:
         if not _is_out_of_memory(error):
             raise
         lower = "Lower micro_batch_tokens, rollout.parallel or rollout.max_tokens."
-        advice = " ".join([lower, *state_advice(config), *["Set rl.lag=0."] * config.rl.lag])
+        advice = " ".join([lower, *state_advice(config), *["Set rl.lag=0."] * (config.rl.lag > 0)])
         raise UserError(
             f"out of memory ({text.partition(chr(10))[0][:160]}). {advice} "
             "`turnax memory` shows what a config needs."

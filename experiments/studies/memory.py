@@ -31,7 +31,11 @@ from turnax.experiments.core.memory import peak_rss_gb
 from turnax.experiments.core.placement import bytes_per_device, is_sharded, place
 from turnax.experiments.inference.engine import Engine
 from turnax.experiments.models import memory
-from turnax.experiments.models.compute import choose_compute, preferred_compute
+from turnax.experiments.models.compute import (
+    choose_compute,
+    preferred_compute,
+    without_library_kernel,
+)
 from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.models.hub import model_folder
 from turnax.experiments.models.model import Model, read_model
@@ -106,7 +110,7 @@ def plan_memory(config: Config, *, device_gb: float | None = None) -> dict[str, 
         parallel = config.rollout.parallel or memory.rows_that_fit(
             transformer, limits.max_tokens, devices
         )
-        parallel = min(parallel, _most_episodes(config))
+        parallel = min(parallel, _most_episodes(config, transformer.compute))
         engine = Engine(transformer, prefix, parallel, limits.max_tokens, devices)
         parts |= _rollout_parts(config, engine, TrainState(trained, frozen, None), devices)
     if limit is None:  # this process has loaded and compiled much the same as a run would
@@ -170,11 +174,10 @@ def _planned_compute(
     if devices[0] == own and own.platform != "cpu":
         compute = choose_compute(arch, config.precision, own)
     else:
-        compute = dataclasses.replace(compute, fused_attention=None)
+        compute = without_library_kernel(compute)
     if limit is None:
         return compute
-    spare = memory.spare_bytes(arch, config, len(devices), limit, trains=True)
-    return dataclasses.replace(compute, spare_bytes=spare, has_own_memory=True)
+    return memory.within_memory(compute, arch, config, len(devices), limit, trains=True)
 
 
 def _policy_shapes(config: Config, notes: list[str]) -> _Shapes:
@@ -231,11 +234,12 @@ def _lengths(config: Config, model: Model | None, notes: list[str]) -> tuple[Lim
     )
 
 
-def _most_episodes(config: Config) -> int:
+def _most_episodes(config: Config, compute: ComputeConfig) -> int:
     """In one request, unless the environment has fewer tasks than an evaluation asks for."""
     trained = config.rl.tasks * config.rl.group_size
     probes = 2**31 if config.curriculum.mode == "probe" else 0
-    return max(trained, config.eval.tasks * config.eval.samples, probes)
+    evaluated = config.eval.tasks * config.eval.samples
+    return memory.most_episodes(config, compute, max(trained, probes), evaluated)
 
 
 def _update_parts(
@@ -266,8 +270,7 @@ def _update_parts(
     optimizer = optimizer_of(config, stage, learning_rate=1.0)
     opt_state = place(state_shapes(optimizer, trained), learner.devices, config.shard)
     state = TrainState(trained, state.frozen, opt_state)
-    program, arguments = learner.program(state, rows, objective, optimizer)
-    used = program.lower(*arguments).compile().memory_analysis()
+    used = learner.lowered(state, rows, objective, optimizer).compile().memory_analysis()
     return {
         "weights": bytes_per_device((trained, state.frozen)),
         "optimizer": bytes_per_device(state.opt_state),
@@ -295,7 +298,7 @@ def _advice(config: Config, gb: dict[str, float], can_cut_batch: bool) -> list[s
     state = sum(gb[name] for name in _STATE) + gb["update"] * (not config.policy.lora_rank)
     options = [(state, advice) for advice in memory.state_advice(config)]
     options += [(gb["update"], update), (gb["kv_cache"], "Lower rollout.parallel.")]
-    options += [(gb["sampler_weights"] + gb["kv_cache"], "Set rl.lag=0.")] * config.rl.lag
+    options += [(gb["sampler_weights"] + gb["kv_cache"], "Set rl.lag=0.")] * (config.rl.lag > 0)
     ranked = sorted(options, key=lambda option: -option[0])
     return [advice for size, advice in ranked if size > sum(gb.values()) / 20]
 

@@ -47,6 +47,13 @@ class HostLearner(Scorer):
         figures = {name: float(value) for name, value in jax.device_get(metrics).items()}
         return changed._replace(frozen=state.frozen), figures
 
+    def lowered(
+        self, state: TrainState, rows: Rows, objective: Objective, optimizer: Optimizer
+    ) -> Any:
+        """Lowers the update of a state that may be only shapes, without using the devices."""
+        batch = self.batch(rows, 1.0, objective.rows_per_example)
+        return self._program(state).lower(*_arguments(state, batch, objective, optimizer))
+
     def program(
         self,
         state: TrainState,
@@ -62,11 +69,17 @@ class HostLearner(Scorer):
         """
         batch = self.batch(rows, temperature, objective.rows_per_example)
         if is_sharded(state):
-            program = _sharded_update(state, self.model, self.devices)
             batch = self.over_all_hosts(batch)
-        else:
-            program = _replicated_update(self.model, self.devices)
-        return program, (state._replace(frozen={}), state.frozen, batch, objective, optimizer)
+        return self._program(state), _arguments(state, batch, objective, optimizer)
+
+    def _program(self, state: TrainState) -> Any:
+        if is_sharded(state):
+            return _sharded_update(state, self.model, self.devices)
+        return _replicated_update(self.model, self.devices)
+
+
+def _arguments(state: TrainState, *others: Any) -> tuple[Any, ...]:
+    return state._replace(frozen={}), state.frozen, *others
 
 
 @functools.cache

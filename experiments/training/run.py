@@ -15,8 +15,8 @@ from turnax.experiments.config.loading import secrets_of
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.settings import settings
 from turnax.experiments.core import buckets, hosts
-from turnax.experiments.core.compilation_cache import compile_alike_on_cpu_hosts
-from turnax.experiments.core.devices import Devices, choose_devices, on_all_hosts
+from turnax.experiments.core.compilation_cache import compile_alike_on_all_hosts
+from turnax.experiments.core.devices import Devices, on_all_hosts
 from turnax.experiments.core.errors import UserError, hiding
 from turnax.experiments.core.files import local_path, naming_disk_errors
 from turnax.experiments.core.integrations import find_feature
@@ -34,6 +34,7 @@ from turnax.experiments.runs.metrics_log import Row, open_log, read_metrics, row
 from turnax.experiments.runs.saving import CheckpointWriter
 from turnax.experiments.runs.scores import has_verdicts
 from turnax.experiments.tasks.sources import TaskSource, check_trainable, evaluated_on, open_source
+from turnax.experiments.training.devices import training_devices
 from turnax.experiments.training.judge.stage import JudgeStage
 from turnax.experiments.training.loop import Loop
 from turnax.experiments.training.player import Player
@@ -80,8 +81,8 @@ def open_run(
         stack.enter_context(hiding(secrets_of(config)))
         stack.enter_context(naming_memory_errors(config))
         forget_programs_if_crowded()
-        devices, writes = choose_devices(config.devices), hosts.is_primary()
-        compile_alike_on_cpu_hosts()
+        devices, writes = training_devices(config), hosts.is_primary()
+        compile_alike_on_all_hosts()
         hosts.check_same(settings(config) | {"the number of devices": len(devices)})
         for warning in pointless_choices(config) if writes else ():
             _log.warning("warning: %s", warning)
@@ -165,7 +166,7 @@ class Checked(NamedTuple):
 def check(config: Config) -> Checked:
     """Raises what `train` would before any episode."""
     _check_gate(config)
-    devices, source = choose_devices(config.devices), _trainable_source(config)
+    devices, source = training_devices(config), _trainable_source(config)
     model = policies.load_policy(config, source)[0]
     check_fits(model.arch, config, devices)
     most_together = 0

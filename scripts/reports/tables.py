@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from turnax.experiments.core.statistics import iqm_interval
+
 Record = Mapping[str, Any]
 
 
@@ -32,6 +36,71 @@ def baselines(**checks: Record) -> str:
         shares = [f"{scores[name]['success']:.1%}" if name in scores else "" for name in names]
         rows.append([env, str(scores["expert"]["tasks"]), *shares])
     return markdown(["Task", "Held-out tasks", *names.values()], rows)
+
+
+def h100(**files: Record) -> str:
+    """Tabulates what `estimate_h100.py` has counted and worked out."""
+    (figures,) = files.values()
+    programs = [figures[name] for name in ("decoding", "prefill", "update")]
+    lines = {
+        "waits": ("Waits for the host", "{}"),
+        "kernels": ("Kernels", "{:,}"),
+        "cache_reads": ("Times that the keys and values are read", "{:.2f}"),
+        "weight_copies": ("Share of the layers' weights that is copied", "{:.0%}"),
+        "gb_moved": ("Memory traffic, GB", "{:.1f}"),
+        "temporary_gb": ("Temporary memory, GB", "{:.1f}"),
+        "seconds": ("Seconds, estimated", "{:.4f}"),
+        "tokens_per_second": ("Sampled tokens a second, estimated", "{:,.0f}"),
+        "share_of_peak": ("Share of the peak, estimated", "{:.0%}"),
+        "share_of_peak_if_fused": ("The same with a fused attention kernel", "{:.0%}"),
+    }
+    rows = [
+        [label, *(form.format(own[key]) if key in own else "" for own in programs)]
+        for key, (label, form) in lines.items()
+    ]
+    table = markdown(["", "A pass of decoding", "A pass of prefill", "A micro-batch"], rows)
+    return f"{table}\nThat is commit {figures['commit'][:7]}, with JAX {figures['jax']}.\n"
+
+
+def verdicts(**results: Record) -> str:
+    """Tabulates the parts of a reproduction's `result.json`, and what it measured besides."""
+    (result,) = results.values()
+    rows = [[x["claim"], _measured(x), x["verdict"]] for x in result["parts"]]
+    rows += [[f"Besides: {x['claim']}", _measured(x), x["verdict"]] for x in result["besides"]]
+    table = markdown(["Part", "Measured", "Verdict"], rows)
+    sentences = [f"That is over {len(result['seeds'])} seeds, at commit {result['commit'][:7]}."]
+    if tunings := result["tuning"]:
+        chosen = ", ".join(f"{_chosen(own)} for `{name}`" for name, own in tunings.items())
+        count = max(len(own["trials"]) for own in tunings.values())
+        sentences.append(f"Of {count} learning rates each, tuning chose {chosen}.")
+    return f"{table}\n{' '.join([*sentences, *result['warnings']])}\n"
+
+
+def comparison(**files: Record) -> str:
+    """Tabulates final success, from the `results.json` of a comparison on each task."""
+    columns = ["Algorithm"]
+    rows: dict[str, list[str]] = {}
+    for task, results in files.items():
+        columns += [task, "Worst and best seed", "Learning rate"]
+        for method in results["methods"]:
+            finals = np.array([run["rows"][-1]["eval/success"] for run in method["runs"]])
+            value, low, high = (100 * float(x) for x in iqm_interval(finals, are_shares=True))
+            rows.setdefault(method["label"], []).extend([
+                f"{value:.1f}% [{low:.1f}, {high:.1f}]",
+                f"{100 * finals.min():.0f}, {100 * finals.max():.0f}",
+                _chosen(method["tuning"]),
+            ])  # fmt: skip
+    return markdown(columns, ([label, *cells] for label, cells in rows.items()))
+
+
+def _measured(part: Record) -> str:
+    low, high = part["interval"]
+    text = f"{part['measure']}: {part['measured']:.3g} [{low:.3g}, {high:.3g}]"
+    return text[0].upper() + text[1:]
+
+
+def _chosen(tuning: Record) -> str:
+    return ", ".join(f"{value:g}" for value in tuning["chosen"].values())
 
 
 def _preset_row(run: Record) -> list[str]:

@@ -11,7 +11,7 @@ SEEDS = 10
 CLIPPED = "train/clip_frac"
 WARM = {"extends": "sokoban-study"}
 SHARED = WARM | {
-    "steps": 300,
+    "steps": 200,
     "rl.minibatches": 16,
     "eval.every": 20,
     "tune": {"rl.learning_rate": [1e-4, 3e-4, 9e-4]},

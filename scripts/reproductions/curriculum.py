@@ -11,7 +11,7 @@ from turnax.experiments.studies.reproduction.measures import saving
 from turnax.experiments.studies.reproduction.running import Reproduction
 from turnax.experiments.studies.reproduction.verdicts import above, times
 
-SEEDS = 16
+SEEDS = 10
 HARM = 0.02  # of final success
 SMALL_POOL = "Sokoban, small pool"
 SOKOBAN = {"extends": "sokoban-study", "steps": 400, "eval.every": 20}

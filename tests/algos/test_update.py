@@ -256,7 +256,17 @@ def test_lora_without_a_prefix_gives_the_plain_gradient():
     assert relative_error(grads, plain_gradient("grpo", arch, prefix=0)[0]) < 1e-5
 
 
-@pytest.mark.parametrize("how", [{}, {"fused_attention": "interpreter"}, {"unroll": True}], ids=str)
+@pytest.mark.parametrize("rank", [0, 2])
+def test_rounded_copies_and_results_give_a_float32_gradient_that_is_near_the_plain_one(rank):
+    arch = dataclasses.replace(ARCH, lora_rank=rank)
+    how = ComputeConfig("bfloat16", tile=16, tree_attention="xla", keeps_rounded=True)
+    grads, _, _ = packed_gradient(make_rows(), "grpo", model=Transformer(arch, how))
+    assert 1e-4 < relative_error(grads, plain_gradient("grpo", arch)[0]) < 0.1
+    for stack in jax.tree.leaves(grads):
+        assert stack.ndim < 3 or (stack != stack.astype("bfloat16")).mean() > 0.5
+
+
+@pytest.mark.parametrize("how", [{}, {"tree_attention": "xla"}, {"unroll": True}], ids=str)
 @pytest.mark.slow
 def test_sliding_windows_and_any_way_to_compute_them_give_the_plain_gradient(how):
     arch = llama(*SIZES, layer_types=(LayerType(window=9), LayerType(rope_theta=None)))

@@ -1,6 +1,7 @@
 """Small model folders with random weights, and a plain transformer to compare with."""
 
 import json
+import types
 
 import jax
 import jax.numpy as jnp
@@ -160,12 +161,10 @@ class ScriptedRunner:
     def __init__(self, cache, script):
         self.cache, self.script, self.turns = cache, script, {}
         self.open = self.close = lambda *_: None
+        self.shapes = types.SimpleNamespace(for_decoding=lambda *_: (None, 0, 0))
 
     def prefill(self, new):
         self.cache.allocate(new, 8)
-
-    def choose_shape(self, *_):
-        return None, 0, 0
 
     def generate(self, shape, x, sampling, until, stop_ids, drafts):
         """One token for each running row."""

@@ -11,12 +11,13 @@ from typing import Any
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.studies.benchmark import trl_step
 
-# Rows in TRL's backward pass, around the best that a search found. The last is a guess, for a GPU.
+# Rows in TRL's backward pass, around the best that a search found. Those for a GPU are guesses.
 _MICRO_BATCHES = {
     "sop-135m": [1, 2],
     "chat-135m": [2, 4],
     "tiny-1024": [128, 512, 1024],
     "sop-1.5b": [4, 8],
+    "long-1.5b": [1, 2],
 }
 
 

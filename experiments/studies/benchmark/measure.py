@@ -80,7 +80,7 @@ def measure(
         "rollout_share_of_peak": flops / 4 / rollout / peak,
         "update_share_of_peak": flops * 3 / 4 / update / peak,
         "precision": model.compute.dtype,
-        "attention": model.compute.fused_attention or "pooled",
+        "attention": model.compute.tree_attention or "pooled",
         "devices": [device.device_kind for device in devices],
     }
 

@@ -50,7 +50,7 @@ class Workload:
     turn_tokens: int
     reply: int  # between turns
     compiled: bool = False
-    # Settings of turnax, chosen for two CPU cores, or for `sop-1.5b` a GPU.
+    # Settings of turnax, chosen for two CPU cores, or for a 1.5B model a GPU.
     # They do not change the work.
     micro_batch_tokens: int
     cpu_devices: int = 1
@@ -86,6 +86,15 @@ WORKLOADS = {
     "chat-135m": _CHAT,
     "sop-1.5b": dataclasses.replace(
         _CHAT, llama=_QWEN25_1_5B, system=600, tasks=16, micro_batch_tokens=4096
+    ),
+    "long-1.5b": Workload(
+        llama=_QWEN25_1_5B,
+        tasks=16,
+        prompt=256,
+        turns=8,
+        turn_tokens=256,
+        reply=256,
+        micro_batch_tokens=4096,
     ),
     "tiny-1024": Workload(
         llama=_TINY,

@@ -16,9 +16,9 @@ from turnax.algos.batch import Batch, trained_rows
 from turnax.algos.policy.attention import AttentionSpec
 from turnax.algos.policy.compute import Precision
 from turnax.algos.policy.dense_attention import attend_dense
-from turnax.algos.policy.fused_attention import attend_fused
 from turnax.algos.policy.pooled_attention import attend_pooled
 from turnax.algos.policy.transformer import Variables
+from turnax.algos.policy.tree_attention import attend_tree
 from turnax.experiments.config.loading import load_config
 from turnax.experiments.core.devices import Devices
 from turnax.experiments.core.placement import on_host, place
@@ -64,8 +64,8 @@ def attention(devices: Devices) -> Iterator[Error]:
     for precision, limit in zip(_PRECISIONS, (1e-4, 3e-2), strict=True):
         compute = preferred_compute(arch, precision, devices[0].platform)
         kernels = {"pooled": attend_pooled, "dense": attend_dense}
-        if compute.fused_attention:
-            kernels[compute.fused_attention] = attend_fused
+        if compute.tree_attention:
+            kernels[compute.tree_attention] = attend_tree
         for name, kernel in kernels.items():
             error = attention_error(kernel, spec, compute, devices[0])
             yield Error(f"{name} {precision}", error, limit)

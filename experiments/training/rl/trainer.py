@@ -31,7 +31,6 @@ from turnax.algos.trajectory import Trajectory
 from turnax.algos.update import TrainState
 from turnax.experiments.config.parts import find_part
 from turnax.experiments.config.schema import Config
-from turnax.experiments.core.devices import choose_devices
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.metrics import Metrics
 from turnax.experiments.core.placement import place
@@ -39,6 +38,7 @@ from turnax.experiments.models.model import Model
 from turnax.experiments.runs.export import write_model
 from turnax.experiments.runs.policies import split_weights
 from turnax.experiments.tasks.sources import TaskSource, check_trainable
+from turnax.experiments.training.devices import training_devices
 from turnax.experiments.training.monitor import evaluator_of, held_out_metrics
 from turnax.experiments.training.optimizer import StageOptimizer
 from turnax.experiments.training.player import Player
@@ -216,5 +216,5 @@ def open_trainer(config: Config, model: Model, env: TaskSource | None) -> Iterat
     if config.algo.stage != "rl" or env is None:
         raise UserError("a trainer needs an environment, and an online algorithm such as grpo")
     check_trainable(env)
-    with Player(config, model, env, choose_devices(config.devices)) as player:
+    with Player(config, model, env, training_devices(config)) as player:
         yield Trainer(config, player)

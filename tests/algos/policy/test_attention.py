@@ -7,11 +7,11 @@ from support.models import relative_error
 from turnax.algos.packing.tree import TreePacking, pack_tree
 from turnax.algos.policy.attention import within_window
 from turnax.algos.policy.compute import ComputeConfig
-from turnax.algos.policy.fused_attention import attend_fused, needed_tiles, tiled_bounds
 from turnax.algos.policy.inputs import View
 from turnax.algos.policy.kv_pool import KV, empty_pool, written
 from turnax.algos.policy.matmul import linear, matmul
 from turnax.algos.policy.pooled_attention import attend_pooled
+from turnax.algos.policy.tree_attention import attend_tree
 
 BLOCKS, TOKENS, HEADS, KV_HEADS, D, LISTED = 5, 7, 4, 2, 8, 23
 RNG = np.random.default_rng(0)
@@ -73,8 +73,17 @@ def tree_view(groups, window=None):
     return within_window(inputs.view, inputs.positions, window, 11) if window else inputs.view
 
 
-@pytest.mark.parametrize(("prefix", "window"), [(None, None), (PREFIX, None), (PREFIX, 30)])
-def test_the_sparse_kernel_gives_the_same_attention_and_gradient(prefix, window):
+@pytest.mark.parametrize(
+    ("kernel", "prefix", "window"),
+    [("xla", None, None), ("xla", PREFIX, 30), ("cudnn", PREFIX, 30), ("splash", PREFIX, None)],
+)
+def test_each_kernel_for_trees_gives_the_same_attention_and_gradient(
+    monkeypatch, kernel, prefix, window
+):
+    attention = jax.nn.dot_product_attention  # whose own XLA version stands in for cuDNN
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *x, implementation, **rest: attention(*x, **rest)
+    )
     view, rng = tree_view(2, window), np.random.default_rng(1)
     queries, cotangent = rng.standard_normal((2, 20, 16, HEADS, D), np.float32)
     pool, is_real = (
@@ -85,18 +94,13 @@ def test_the_sparse_kernel_gives_the_same_attention_and_gradient(prefix, window)
     @jax.jit(static_argnums=0)
     def run(attention):
         def out(q, own, shared):
-            compute = ComputeConfig(fused_attention="interpreter")
+            compute = ComputeConfig(tree_attention=kernel)
             return attention(q, own, view, shared, compute) * is_real[..., None, None]
 
         result, backward = jax.vjp(out, *jax.tree.map(jnp.array, (queries, pool, prefix)))
         return result, backward(cotangent)
 
-    assert relative_error(run(attend_fused), run(attend_pooled)) < 1e-5
-
-
-def test_the_sparse_kernels_work_grows_with_the_tokens_and_not_with_their_square():
-    few, many = (needed_tiles(*tiled_bounds(tree_view(n), 11, 32)).sum() for n in (4, 40))
-    assert many < 12 * few
+    assert relative_error(run(attend_tree), run(attend_pooled)) < 1e-5
 
 
 @pytest.mark.parametrize("outputs", [24, 40, 56])

@@ -29,7 +29,7 @@ class RunningSumSpec:
     def build(self, arch, compute):
         return RunningSum(arch, compute, parent=None)
 
-    def empty_cache(self, slots, compute):
+    def empty_cache(self, slots, rows, compute):
         return {"sum": jnp.zeros((len(TOKENS), ARCH.width))}
 
     def matmul_weights(self, width):

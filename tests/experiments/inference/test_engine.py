@@ -8,10 +8,13 @@ from scipy import stats
 
 from support.models import llama, plain_logits, random_variables
 from turnax.algos.policy.attention import LayerType
+from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.generation import PassShape
 from turnax.algos.policy.transformer import Transformer
 from turnax.experiments.core.placement import place
+from turnax.experiments.inference import pass_shapes
 from turnax.experiments.inference.engine import Engine, GenerationRequest
+from turnax.experiments.inference.row_manager import RowManager
 from turnax.experiments.models.weights import by_layer
 
 ARCH = llama(3, 16, 24, 2, 4, 2, 4, layer_types=(LayerType(), LayerType(window=6)))
@@ -19,10 +22,10 @@ PREFIX, PROMPT = np.array([1, 2], np.int32), [0, 1, 1, 2, 0, 0, 2, 1, 0, 2]
 PLAIN, DRAFTED = PassShape(16, 1), PassShape(16, 4)
 
 
-def engine_with(shapes, rows=32, arch=ARCH, devices=1, shard=False):
+def engine_with(shapes, rows=32, arch=ARCH, devices=1, shard=False, **how):
     devices = tuple(jax.devices()[:devices])
-    engine = Engine(Transformer(arch), PREFIX, rows, 64, devices)
-    engine.runner.shapes = shapes
+    engine = Engine(Transformer(arch, ComputeConfig(**how)), PREFIX, rows, 64, devices)
+    engine.runner.shapes.decoding = shapes
     engine.open(place(random_variables(arch), devices, shard))
     return engine
 
@@ -51,6 +54,58 @@ def test_drafts_change_no_token_and_no_log_prob(stop_ids, max_passes, devices, s
             assert a.tokens == b.tokens
             np.testing.assert_allclose(a.logp, b.logp, atol=1e-4)
     assert drafted.passes < plain.passes == plain.sampled_tokens == drafted.sampled_tokens
+
+
+def conversations(engine):
+    """Two groups of four play three turns, and then each row goes on from part of another's."""
+    rng, played = np.random.default_rng(0), []
+
+    def turn(contexts):
+        requests = [GenerationRequest(int(rng.integers(2, 9)), 1.0) for _ in contexts]
+        for row, (request, context) in enumerate(zip(requests, contexts, strict=True)):
+            engine.add(row, request, context, rng.random(8))
+        while engine.running:
+            engine.step((), stragglers=len(engine.running) // 2)
+        played.extend(requests)
+        return [context + x.tokens for context, x in zip(contexts, requests, strict=True)]
+
+    contexts = [PROMPT] * 4 + [PROMPT[:1]] * 4
+    for _ in range(3):
+        contexts = [x + rng.integers(3, size=rng.integers(1, 9)).tolist() for x in turn(contexts)]
+    sources = [1, 0, 0, 3, 7, 7, 6, 6]
+    engine.cache.branch(range(8), sources, [6] * 8)
+    turn([[*contexts[source][:6], 1, 2] for source in sources])
+    return played
+
+
+@pytest.mark.parametrize(
+    ("width", "devices", "shard", "gathers"),
+    [(1, 1, False, False), (4, 2, True, False), (1, 2, True, True)],
+)
+def test_a_cache_of_rows_samples_what_a_pool_does(monkeypatch, width, devices, shard, gathers):
+    monkeypatch.setattr(pass_shapes, "_FEWEST_KEYS", 24)
+    monkeypatch.setattr(pass_shapes, "_ROWS_PASS", 8)
+    monkeypatch.setattr(pass_shapes, "_NARROWEST_BLOCK", 8 if shard else 4)
+    shapes = [PassShape(8 // devices, width)]
+    rows = engine_with(shapes, 8, ARCH, devices, shard, caches_rows=True, gathers_once=gathers)
+    for a, b in zip(conversations(engine_with([PLAIN], 8)), conversations(rows), strict=True):
+        assert a.tokens == b.tokens
+        np.testing.assert_allclose(a.logp, b.logp, atol=1e-4)
+
+
+def test_in_a_cache_of_rows_a_groups_prompt_is_computed_once_on_each_device():
+    cache = RowManager(6, 16, devices=2)
+    blocks = cache.allocate(dict.fromkeys(range(5), PROMPT), 64)
+    assert [[(x.row, len(x.tokens)) for x in own] for own in blocks] == [[(0, 10)], [(3, 10)]]
+    assert cache.take_copies() == [(0, 1), (0, 2), (3, 4)]
+
+
+def test_in_a_cache_of_rows_an_observation_is_one_block_and_a_pass_reads_little_padding():
+    shapes = pass_shapes.PassShapes(Transformer(ARCH, ComputeConfig(caches_rows=True)), 8, 5000)
+    assert all(tokens <= shapes.block_width(tokens) for tokens in range(1, 1025))
+    keys = np.array([shapes.reaching(PLAIN, longest).keys for longest in range(5000)])
+    assert np.unique(keys).tolist() == [512, 1024, 1536, 2048, 3072, 4096, 5000]
+    assert (keys > np.arange(5000)).all()
 
 
 def test_with_drafts_whole_turns_follow_the_models_distribution():

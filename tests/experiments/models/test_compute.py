@@ -1,17 +1,18 @@
 """What a GPU and a TPU would run, lowered for them without the hardware."""
 
-import contextlib
 import dataclasses
 import re
 
 import jax
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from support.models import llama
 from support.runs import player_and_weights, quick_config
 from turnax.algos import update
 from turnax.algos.batch import trained_rows
+from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.generation import PassShape
 from turnax.algos.policy.transformer import Transformer
 from turnax.experiments.core.placement import place
@@ -25,7 +26,8 @@ from turnax.experiments.training.learner import HostLearner
 from turnax.experiments.training.optimizer import optimizer_of
 from turnax.experiments.training.parts import policy_objective
 
-UNCHECKED = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
+CUDNN_CALLS = "__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"
+UNCHECKED = [jax.export.DisabledSafetyCheck.custom_call(name) for name in CUDNN_CALLS]
 TWO = tuple(jax.devices()[:2])
 
 
@@ -39,10 +41,10 @@ def game():
 def lower(request, game, monkeypatch):
     """Lowers `function(model, *args)`, and checks that its products are in bfloat16."""
     kind, platform = request.param
-    with contextlib.suppress(ImportError):  # newer JAX asks which GPU a kernel is for
-        from jax._src import gpu_info
-
-        monkeypatch.setattr(gpu_info, "get_device_kind", lambda: "NVIDIA H100")
+    # cuDNN's wrapper asks which version is installed, and on which GPU.
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 92200)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
     how = compute.preferred_compute(game[0].model.arch, "auto", kind)
     model = Transformer(game[0].model.arch, dataclasses.replace(how, unroll=False))
 
@@ -79,7 +81,7 @@ def test_the_update_lowers(game, lower, shard, packing):
         return program(*arguments)
 
     platform, text = lower(step, *program_of(player.model.transformer)[1])
-    assert {"tpu": "tpu_custom_call", "cuda": "triton"}[platform] in text
+    assert {"tpu": "tpu_custom_call", "cuda": "__cudnn$fmha"}[platform] in text
     assert bool(re.search(r"all_gather.*xbf16>", text)) == ("reduce_scatter" in text) == shard
 
 
@@ -96,9 +98,10 @@ def test_hosted_rollouts_lower(game, lower, shard):
 
     def generate(model, *inputs):
         compiled = programs.sampler_programs(weights, model, TWO)
-        return compiled.generate(PassShape(2, 4))(inputs[0], compiled.empty_cache(64), *inputs[1:])
+        return compiled.generate(shape)(inputs[0], compiled.empty_cache(1200, 2), *inputs[1:])
 
-    *inputs, _ = Engine(model, prefix, 4, 600, TWO)._inputs([1], 0, 8)
+    shape, in_rows = PassShape(2, 4, 512), dataclasses.replace(model.compute, caches_rows=True)
+    *inputs, _ = Engine(Transformer(model.arch, in_rows), prefix, 4, 600, TWO)._inputs([1], 0, 8)
     _, text = lower(generate, weights, *inputs, Drafter([]).table)
     assert "tpu_custom_call" not in text
     assert ("all_to_all" in text) == shard
@@ -122,19 +125,20 @@ def test_a_cpu_uses_bfloat16_where_it_pays(game, monkeypatch, width, flags, prec
 @pytest.mark.parametrize(
     ("backend", "is_broken", "warning"),
     [
-        ("interpreter", False, None),
-        ("interpreter", True, "its results differ"),
-        ("triton", False, "triton attention is not used"),
+        ("splash", False, None),
+        ("splash", True, "its results differ"),
+        ("cudnn", False, "cudnn attention is not used"),
     ],
 )
 def test_a_kernel_is_used_only_if_it_passes_a_trial(
     game, monkeypatch, caplog, backend, is_broken, warning
 ):
-    monkeypatch.setitem(compute._KERNELS, "cpu", backend)
+    preferred = ComputeConfig("bfloat16", tree_attention=backend)
+    monkeypatch.setattr(compute, "preferred_compute", lambda *_: preferred)
     if is_broken:
-        monkeypatch.setattr(compute, "attend_fused", lambda q, *_: q)
+        monkeypatch.setattr(compute, "attend_tree", lambda q, *_: q)
     how = compute.choose_compute(game[0].model.arch, "bfloat16", jax.devices("cpu")[0])
-    assert how.fused_attention == (None if warning else backend)
+    assert how.tree_attention == ("xla" if warning else backend)
     assert warning in caplog.text if warning else not caplog.text
 
 
@@ -152,4 +156,4 @@ def test_the_defaults_follow_an_accelerators_memory(game, monkeypatch):
         placed = compute.on_devices(model, config, TWO[:1], trains=True).transformer
         return rows_that_fit(placed, 4096, TWO[:1]), tokens_that_fit(placed)
 
-    assert [defaults(gb) for gb in (18, 24, 60)] == [(5, 1024), (14, 2048), (65, 4096)]
+    assert [defaults(gb) for gb in (18, 60)] == [(13, 1024), (147, 4096)]

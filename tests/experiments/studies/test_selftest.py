@@ -45,3 +45,23 @@ def test_the_command_goes_on_after_a_failure_and_exits_1(monkeypatch, capsys):
     assert [check["passed"] for check in result["checks"]] == [False, True, True]
     assert result["checks"][0]["detail"] == "RuntimeError: no driver"
     assert result["speed"]["step_seconds"] == 2
+
+
+@pytest.mark.slow
+def test_the_full_test_has_written_what_it_had_when_it_is_killed(monkeypatch, tmp_path):
+    def killed(devices):
+        raise KeyboardInterrupt
+
+    measures = running._full_measures(choose_devices(1)) | {"last": killed}
+    monkeypatch.setattr(running, "CHECKS", {})
+    monkeypatch.setattr(running, "_speed", lambda _: 1 / 0)
+    monkeypatch.setattr(running, "_full_measures", lambda _: measures)
+    with pytest.raises(KeyboardInterrupt):
+        running.selftest(full=True, out=tmp_path / "result.json")
+    result = json.loads((tmp_path / "result.json").read_text())
+    failed = [check["detail"] for check in result["checks"] if not check["passed"]]
+    assert failed == ["ZeroDivisionError: division by zero"]
+    assert (result["passed"], result["speed"], result["last"]) == (False, None, None)
+    assert result["long_episodes"]["episodes"] == 16
+    assert result["mapped_sweep"]["runs"] == 2
+    assert "transformers" not in measures or result["transformers"]["update_tokens_per_second"] > 0

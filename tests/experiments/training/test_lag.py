@@ -1,4 +1,4 @@
-"""`rl.lag=1`: sampling the next batch during an update."""
+"""`rl.lag`: sampling a later batch during an update."""
 
 import threading
 
@@ -36,4 +36,22 @@ def test_a_batch_is_one_update_old_and_a_run_repeats_whichever_side_is_first(tmp
     monkeypatch.setattr(HostedRollouts, "__call__", signalling_rollout)
     for steps in (2, 4):
         train(toy_config("Ascii", *LAGGED, f"steps={steps}"), tmp_path / "cut", progress=False)
+    assert reproducible(tmp_path / "cut")[3:] == reproducible(tmp_path / "whole")[3:]
+
+
+def test_with_a_longer_lag_each_batch_is_that_old_and_a_run_resumes(tmp_path, monkeypatch):
+    versions, roll_out = {}, HostedRollouts.__call__
+
+    def noting_rollout(self, variables, request):
+        if request.split == "train" and request.group_size > 1:
+            assert request.step not in versions
+            versions[request.step] = request.policy_version
+        return roll_out(self, variables, request)
+
+    train(toy_config("Ascii", *LAGGED, "rl.lag=2"), tmp_path / "whole", progress=False)
+    monkeypatch.setattr(HostedRollouts, "__call__", noting_rollout)
+    for steps in (2, 4):
+        config = toy_config("Ascii", *LAGGED, "rl.lag=2", f"steps={steps}")
+        train(config, tmp_path / "cut", progress=False)
+    assert [versions[step] for step in range(2, 7)] == ["rl-0", "rl-0", "rl-1", "rl-2", "rl-3"]
     assert reproducible(tmp_path / "cut")[3:] == reproducible(tmp_path / "whole")[3:]

@@ -26,7 +26,7 @@ def with_sources(
     if config.rl.lag:
         source = with_lag(source, groups.score)
         parts = parts.replace(learn=SampleAhead(config, groups, selector))
-        memory["pending"] = encode_pending(None, {})
+        memory["pending"] = encode_pending([])
     if config.algo.resample:
         source = with_resampling(source, config.algo.resample)
     if config.replay.episodes:

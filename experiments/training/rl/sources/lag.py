@@ -1,12 +1,13 @@
-"""`rl.lag=1`: the next step's episodes are sampled while this step's update runs.
+"""`rl.lag=N`: the episodes of N steps on are sampled while this step's update runs.
 
 They come from the weights before that update, whichever of the two ends first, so a run repeats.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,17 +29,26 @@ from turnax.experiments.training.stage import copy_weights
 _NEWER_FIELDS = "loss_mask", "group", "verified"
 
 
+class Pending(NamedTuple):
+    """A batch that has been sampled ahead."""
+
+    step: int
+    episodes: Trajectory
+    figures: Figures
+
+
 def with_lag(source: Source, score: Callable[[Trajectory], Trajectory]) -> Source:
-    """Gives the episodes that were sampled ahead, if there are any."""
+    """Gives the episodes that were sampled ahead for this step, if there are any."""
 
     def draw(parts: Parts, state: RLState, key: jax.Array) -> tuple[RLState, Draw]:
-        pending = hosts.decode(state.memory["pending"].tobytes())
-        if pending["episodes"] is None:
+        pending = _decode_pending(state, parts.curriculum.group_size)
+        if not pending or pending[0].step != state.step:
             return source(parts, state, key)
-        episodes = _trajectory(pending["episodes"], parts.curriculum.group_size)
-        state = state.replace(memory=state.memory | {"pending": encode_pending(None, {})})
-        state, drawn = draw_batch(parts.replace(roll_out=lambda *_: score(episodes)), state, key)
-        return state, drawn._replace(figures=drawn.figures | pending.get("figures", {}))
+        due, *later = pending
+        state = state.replace(memory=state.memory | {"pending": encode_pending(later)})
+        from_memory = parts.replace(roll_out=lambda *_: score(due.episodes))
+        state, drawn = draw_batch(from_memory, state, key)
+        return state, drawn._replace(figures=drawn.figures | due.figures)
 
     return draw
 
@@ -55,32 +65,61 @@ class SampleAhead:
         self, parts: Parts, state: RLState, draw: Draw, key: jax.Array
     ) -> tuple[RLState, Updates]:
         """The last step samples ahead too, so that more steps extend a run exactly."""
-        step, player = int(state.step), self.groups.player
-        if self.config.evolution.proposals and self.config.rl.starts_phase(step + 1):
-            return learn(parts, state, draw, key)  # the tasks are about to change
-
-        ahead, next_key = state.replace(step=state.step + 1), step_key(self.config, step + 1)
-        figures: Figures = {}
-        if self.selector:
-            ahead, tasks, figures = self.selector.choose(ahead, next_key)
-        else:
-            tasks = parts.curriculum.select_tasks(state.curriculum, next_key)
-        request = self.groups.request(ahead, tasks, subkey(next_key, "batch"))
-        request = dataclasses.replace(request, policy_version=f"rl-{step - 1}")
+        pending = _decode_pending(state, parts.curriculum.group_size)
+        steps = self._steps_to_sample(int(state.step))[len(pending) :]
+        if not steps:
+            return learn(parts, state, draw, key)
+        memory = state.memory
+        plans = []
+        for step in steps:
+            memory, *plan = self._plan(parts, state.replace(memory=memory), step)
+            plans.append(plan)
 
         # Whole on each device: two threads that both wait for all the devices could deadlock.
+        player = self.groups.player
         weights = state.train.frozen | copy_weights(state.train.policy)
         weights = gathered(unstack_layers(player.model.transformer, weights))
         with hosts.in_background(functools.partial(learn, parts, state, draw, key)) as learning:
-            episodes = player.roll_out(weights, request)
+            for step, (request, figures) in zip(steps, plans, strict=True):
+                pending.append(Pending(step, player.roll_out(weights, request), figures))
         state, updates = learning.result()
-        memory = ahead.memory | {"pending": encode_pending(episodes, figures)}
-        return state.replace(memory=memory), updates
+        return state.replace(memory=memory | {"pending": encode_pending(pending)}), updates
+
+    def _steps_to_sample(self, step: int) -> list[int]:
+        """Lists the next `rl.lag` steps, up to any at which the tasks change."""
+        config = self.config
+
+        def keeps_tasks(later: int) -> bool:
+            return not (config.evolution.proposals and config.rl.starts_phase(later))
+
+        return list(itertools.takewhile(keeps_tasks, range(step + 1, step + 1 + config.rl.lag)))
+
+    def _plan(self, parts: Parts, state: RLState, step: int) -> tuple[dict[str, Any], Any, Any]:
+        """Chooses a later step's tasks. Returns the memory after that, a request and figures."""
+        ahead, key = state.replace(step=np.int32(step)), step_key(self.config, step)
+        figures: Figures = {}
+        if self.selector:
+            ahead, tasks, figures = self.selector.choose(ahead, key)
+        else:
+            tasks = parts.curriculum.select_tasks(state.curriculum, key)
+        request = self.groups.request(ahead, tasks, subkey(key, "batch"))
+        version = f"rl-{int(state.step) - 1}"
+        return ahead.memory, dataclasses.replace(request, policy_version=version), figures
 
 
-def encode_pending(episodes: Trajectory | None, figures: Figures) -> np.ndarray:
-    fields = None if episodes is None else episodes._asdict()
-    return np.frombuffer(hosts.encode({"episodes": fields, "figures": figures}), np.uint8)
+def encode_pending(pending: list[Pending]) -> np.ndarray:
+    batches = [own._asdict() | {"episodes": own.episodes._asdict()} for own in pending]
+    return np.frombuffer(hosts.encode({"batches": batches}), np.uint8)
+
+
+def _decode_pending(state: RLState, group_size: int) -> list[Pending]:
+    stored = hosts.decode(state.memory["pending"].tobytes())
+    if "batches" not in stored:  # up to format 2 there was at most one, for the next step
+        stored = {"batches": [stored | {"step": int(state.step)}] if stored["episodes"] else []}
+    return [
+        Pending(own["step"], _trajectory(own["episodes"], group_size), own.get("figures", {}))
+        for own in stored["batches"]
+    ]
 
 
 def _trajectory(stored: dict[str, Any] | list[Any], group_size: int) -> Trajectory:

@@ -1,0 +1,1 @@
+"""Compiles the real programs for an H100 without one, and works out their cost on paper."""
