@@ -22,7 +22,7 @@ class Task(NamedTuple):
 
 
 SEEDS = 10
-TUNING_BUDGET = 8  # learning rates, at most
+TUNING_BUDGET = 5  # learning rates, at most
 TASKS = {
     "Sokoban": Task("sokoban-study", [2e-4, 6e-4, 1.8e-3], value_coef=0.02),
     "FrozenLake": Task("lake-study", [5e-4, 1.5e-3, 4.5e-3], value_coef=0.5),

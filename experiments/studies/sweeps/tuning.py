@@ -161,7 +161,7 @@ class Tuner:
         has_collapsed = False
         for point in (point for point in points if point.name not in errors):
             rows = of_last_stage(self._rows(point), point.config.plan)
-            has_collapsed |= any(row.get("alarm/collapse") for row in rows)
+            has_collapsed |= stays_collapsed(rows)
             if rows[-1]["step"] in (curve := scores.curve(rows, metric)):
                 curves.append(curve)
             else:
@@ -215,7 +215,17 @@ def _refuse_own_rewards(method: MethodSpec) -> None:
         )
 
 
+def stays_collapsed(rows: Sequence[Row]) -> bool:
+    """Tells whether a run's collapse alarm is on in the part of the run that is scored."""
+    return any(_second_half({row["step"]: row.get("alarm/collapse") or 0 for row in rows}))
+
+
 def _score(curve: Mapping[int, float]) -> float:
     """The mean over the second half, which is steadier than the last evaluation alone."""
-    last = max(curve)
-    return float(np.mean([x for step, x in curve.items() if 2 * step > last or step == last]))
+    return float(np.mean(_second_half(curve)))
+
+
+def _second_half(curve: Mapping[int, float]) -> list[float]:
+    """A trial is judged by these values alone, so an early dip that it recovers from is no harm."""
+    last = max(curve, default=0)
+    return [x for step, x in curve.items() if 2 * step > last or step == last]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from turnax.experiments.studies.sweeps.search import Search, Trial, first_settings
-from turnax.experiments.studies.sweeps.tuning import next_round
+from turnax.experiments.studies.sweeps.tuning import next_round, stays_collapsed
 
 START = 0.2
 
@@ -105,6 +105,12 @@ def test_a_tie_goes_to_the_middle_and_a_failure_ranks_last():
     assert (failing.best.setting["x"], failing.edges()) == (9, [])
     (hopeless,) = tune({"x": [1.0, 3.0]}, lambda _: None)
     assert (len(hopeless.trials), hopeless.best.scores) == (2, [])
+
+
+@pytest.mark.parametrize(("steps", "counts"), [([], False), ([2, 3], False), ([2, 6], True)])
+def test_a_dip_is_a_collapse_only_if_it_lasts_into_the_second_half(steps, counts):
+    rows = [{"step": step, "alarm/collapse": int(step in steps)} for step in range(11)]
+    assert stays_collapsed(rows) == counts
 
 
 def test_a_setting_that_collapsed_on_a_seed_loses_whatever_its_mean():
