@@ -13,7 +13,7 @@ WARM = {"extends": "sokoban-study"}
 SHARED = WARM | {
     "steps": 200,
     "rl.minibatches": 16,
-    "eval.every": 20,
+    "eval.every": 25,
     "tune": {"rl.learning_rate": [1e-4, 3e-4, 9e-4]},
 }
 BINARY = {"algo.signal": "success"}

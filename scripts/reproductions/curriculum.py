@@ -14,10 +14,10 @@ from turnax.experiments.studies.reproduction.verdicts import above, times
 SEEDS = 10
 HARM = 0.02  # of final success
 SMALL_POOL = "Sokoban, small pool"
-SOKOBAN = {"extends": "sokoban-study", "steps": 400, "eval.every": 20}
+SOKOBAN = {"extends": "sokoban-study", "steps": 400}
 TASKS: dict[str, Keys] = {
     "Sokoban": SOKOBAN,
-    "FrozenLake": {"extends": "lake-study", "eval.every": 25},
+    "FrozenLake": {"extends": "lake-study"},
     SMALL_POOL: SOKOBAN | {"env.tasks": 640, "eval.tasks": 128, "eval.samples": 8},
 }
 ARMS: dict[str, Keys] = {"no filter": {"curriculum": "off"}, "default": {"curriculum": "estimate"}}
