@@ -21,7 +21,7 @@ class Task(NamedTuple):
     value_coef: float  # PPO's. The critic shares the policy's layers, and its loss grows as reward²
 
 
-SEEDS = 10
+SEEDS = 14  # with fewer, no interval of a share near a half can be within 5 points
 TUNING_BUDGET = 5  # learning rates, at most
 TASKS = {
     "Sokoban": Task("sokoban-study", [2e-4, 6e-4, 1.8e-3], value_coef=0.02),
@@ -53,7 +53,7 @@ def arms_on(task: Task) -> dict[str, Keys]:
 def study(experiment: Experiment) -> Reproduction:
     parts: list[Part] = []
     curves = {}
-    finals = {}
+    leads = {}
     for name, task in TASKS.items():
         arms = arms_on(task)
         if experiment.toy and parts:  # each has run once by now
@@ -65,11 +65,11 @@ def study(experiment: Experiment) -> Reproduction:
         grpo, *others = methods = list(trained.values())
         write_comparison(methods, experiment.folder.path / name, SUCCESS, environments=len(TASKS))
         curves[f"{name}_curves"] = figures.curves(methods, SUCCESS, title=name)
-        finals[f"{name}_final"] = figures.final_scores(methods, SUCCESS, title=name)
+        leads[f"{name}_leads"] = figures.leads(methods, SUCCESS, title=name)
         parts += [_differs(name, method, grpo, len(TASKS) * len(others)) for method in others]
     claim = "At equal budgets and tuning, some algorithm differs from GRPO."
     source = "None. docs/algorithms.md names the paper of each algorithm."
-    return Reproduction(claim, source, parts, curves | finals, need_all=False)
+    return Reproduction(claim, source, parts, curves | leads, need_all=False)
 
 
 def _differs(task: str, method: Method, grpo: Method, tests: int) -> Part:

@@ -120,6 +120,7 @@ def write_comparison(
 ) -> dict[str, Any]:
     """`left_out` says which runs were. The tests are corrected for that many `environments`."""
     is_paired = 1 < len(methods) <= _MOST_PAIRED
+    share_seeds = len({frozenset(method.seeds) for method in methods}) == 1
     difference = difference or _usual_difference(methods, metric)
     form = ".1%" if is_success(metric) else ".5g" if metric == RETURN else ".3g"
     made = {
@@ -134,6 +135,7 @@ def write_comparison(
         "curves": {name: curves(metric, budget) for budget, name in BUDGET_COLUMNS.items()},
         "set_curves": {label: curves(own) for label, own in set_metrics(methods).items()},
         "final": {"": figures.final_scores(methods, metric)},
+        "leads": {"": figures.leads(methods, metric)} if is_paired and share_seeds else {},
         "improvement": {"": figures.improvements(methods, metric, made["pairs"])}
         if is_paired
         else {},
@@ -176,6 +178,8 @@ def _caption(figure: str, methods: Sequence[Method], metric: str, each_seed: boo
         "curves": f"The {name} during training. A line is {iqm}, and {spread}.",
         "set_curves": f"The score on each evaluation set. A line is {iqm}, and {spread}.",
         "final": f"The final {name}: {iqm}, its 95% interval, and a dot for each seed.",
+        "leads": f"The final {name}, less that of {methods[0].label} on the same seed: {iqm}, its "
+        "95% interval, and a dot for each seed. The intervals are not corrected for their number.",
         "improvement": "The probability that a run of X ends above a run of Y. A star marks a pair "
         "whose corrected p-value is below 0.05.",
         "pass_at_k": f"pass@k after training. A line is {iqm}, and a band is its 95% interval.",

@@ -31,6 +31,7 @@ from turnax.experiments.studies.sweeps.search import is_number, ordered
 from turnax.experiments.tasks.pools import HELD_OUT
 
 _IN_LEGEND, _ON_AXIS = 2.7, 1.3  # the widest label, in inches
+_BAND, _ALL_BANDS = 0.11, 0.33  # opacities. Many bands on top of each other would hide the lines
 _FEW_POINTS = 9  # a longer curve marks only some, and others than its neighbours do
 
 
@@ -59,6 +60,7 @@ def band(
     look: Look,
     are_shares: bool = True,
     each_seed: bool = False,
+    opacity: float = _BAND,
 ) -> None:
     """`scores` is `[runs, points]`. With `each_seed`, a thin line for each replaces the band."""
     value, low, high = iqm_interval(scores, are_shares=are_shares)
@@ -71,7 +73,7 @@ def band(
         axes.add_collection(LineCollection(lines, colors=look["color"], linewidths=0.4, alpha=0.5))
         axes.autoscale_view()
     else:
-        axes.fill_between(x, low, high, color=look["color"], alpha=0.11, linewidth=0)
+        axes.fill_between(x, low, high, color=look["color"], alpha=opacity, linewidth=0)
 
 
 def curves(
@@ -85,13 +87,14 @@ def curves(
 ) -> Panel:
     """`labels` are a title, or other names for the axes. `are_shares` is for an unknown metric."""
     are_shares |= is_share(metric)
+    opacity = min(_BAND, _ALL_BANDS / len(methods))
 
     def draw(axes: Axes) -> None:
         for method, look in zip(methods, looks(methods, skip), strict=True):
             steps, scores = method.curves(metric)
             if steps:
                 spent = method.spent(budget, steps)
-                band(axes, spent, scores, method.label, look, are_shares, each_seed)
+                band(axes, spent, scores, method.label, look, are_shares, each_seed, opacity)
         draw_random_play(axes, random_play(methods, metric))
         axes.set(xlabel=BUDGETS[budget], ylabel=name_of(metric, methods))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=budget != "time"))
@@ -132,6 +135,24 @@ def final_scores(methods: Sequence[Method], metric: str, **labels: str) -> Panel
     finals = [method.finals(metric) for method in methods]
     name = wrapped(f"final {name_of(metric, methods)}", 2)
     return intervals(methods, finals, is_share(metric), xlabel=name, **labels)
+
+
+def leads(methods: Sequence[Method], metric: str, **labels: str) -> Panel:
+    """Shows how far each run ends above the first method's on its seed, which all must share.
+
+    What a seed gives every method alike, such as a good warm start, then drops out.
+    """
+    scale, unit = (100, ", points") if is_share(metric) else (1, "")
+    by_seed = [method.finals(metric)[np.argsort(method.seeds)] for method in methods]
+    name = wrapped(f"lead over {methods[0].label}{unit}", 2)
+    gaps = [scale * (own - by_seed[0]) for own in by_seed]
+    panel = intervals(methods, gaps, are_shares=False, xlabel=name, **labels)
+
+    def draw(axes: Axes) -> None:
+        axes.axvline(0, color=style.GREY, linewidth=0.6)
+        panel.draw(axes)
+
+    return panel._replace(draw=draw)
 
 
 def pass_at_k(methods: Sequence[Method]) -> Panel:

@@ -9,24 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from turnax.experiments.config.paths import map_paths
-from turnax.experiments.config.schema import TINY
 from turnax.experiments.core.errors import UserError, suggestion
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.studies.comparison.methods import (
+    MODEL_KEYS,
     Method,
     Run,
     shown,
     telling_keys,
     value_text,
 )
-
-# The keys that may name a model or another run, with what a label calls one that varies by seed.
-_MODELS = {
-    "policy.name": "warm start",
-    "sft.teacher": "teacher",
-    "rl.teacher": "teacher",
-    "rl.judge.name": "judge",
-}
 
 
 def with_files_named_by_content(runs: Sequence[Run]) -> list[Run]:
@@ -47,7 +39,7 @@ def with_files_named_by_content(runs: Sequence[Run]) -> list[Run]:
 def group(runs: Sequence[Run]) -> list[Method]:
     """Each is labelled with its arm, and with as few keys as tell it from the rest."""
     runs = with_files_named_by_content(runs)
-    for key in _MODELS:
+    for key in MODEL_KEYS:
         runs = _with_models_named_by_content(runs, key)
     groups: dict[str, list[Run]] = {}
     for run in runs:
@@ -102,11 +94,11 @@ class _Use(NamedTuple):
 
 def _with_models_named_by_content(runs: Sequence[Run], key: str) -> list[Run]:
     uses = [
-        _Use(_other_settings(run), run.config.seed, _weights(run, key), run.settings.get(key, ""))
+        _Use(_other_settings(run), run.config.seed, run.weights(key), run.settings.get(key, ""))
         for run in runs
     ]
     named = [use for use in uses if use.weights]
-    names = _by_weights(named) | _by_earlier_method(named, _MODELS[key])
+    names = _by_weights(named) | _by_earlier_method(named, MODEL_KEYS[key])
     return [
         _with_names(run, {key: names[use]}) if use.weights else run
         for run, use in zip(runs, uses, strict=True)
@@ -144,16 +136,8 @@ def _by_earlier_method(uses: Sequence[_Use], kind: str) -> dict[_Use, str]:
     }
 
 
-def _weights(run: Run, key: str) -> str:
-    """What stands for the weights that the key named, or nothing if it named none."""
-    if run.settings.get(key) in (None, TINY):
-        return ""
-    stored = {"policy.name": run.info.get("base_weights")} | run.info.get("models", {})
-    return str(stored.get(key) or run.settings[key])
-
-
 def _other_settings(run: Run) -> str:
-    others = {key: value for key, value in run.settings.items() if key not in _MODELS}
+    others = {key: value for key, value in run.settings.items() if key not in MODEL_KEYS}
     return json.dumps([run.arm, others], sort_keys=True)
 
 
@@ -162,7 +146,7 @@ def _method_of(path: str, depth: int = 8) -> str | None:
     if not (depth and RunFolder(Path(path)).is_run):
         return None
     run = Run(Path(path))
-    models = {key: run.settings[key] for key in _MODELS if run.settings.get(key)}
+    models = {key: run.settings[key] for key in MODEL_KEYS if run.settings.get(key)}
     earlier = {key: _method_of(name, depth - 1) or name for key, name in models.items()}
     content = json.dumps([run.settings | earlier, run.sources], sort_keys=True)
     return f"{zlib.crc32(content.encode()):08x}"

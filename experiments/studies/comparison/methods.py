@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from turnax.experiments.config.schema import Config
+from turnax.experiments.config.schema import TINY, Config
 from turnax.experiments.runs import evaluations, scores
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.formatting import RETURN, SUCCESS, headline, set_labels
@@ -26,6 +26,13 @@ BUDGETS = {
     "time": "training seconds",
 }
 BUDGET_COLUMNS = {name: name.replace("time", "seconds") for name in BUDGETS}
+# The keys that may name a model or another run, with what a label calls one that varies by seed.
+MODEL_KEYS = {
+    "policy.name": "warm start",
+    "sft.teacher": "teacher",
+    "rl.teacher": "teacher",
+    "rl.judge.name": "judge",
+}
 _TOTALS = {"rollouts": "rollout/episodes", "tokens": "rollout/sampled_tokens"}
 _IDLE_KEYS = (
     "seed",
@@ -99,6 +106,13 @@ class Run:
         stored = evaluations.read(path) if path.exists() else {}
         return stored if stored.get("policy") == f"{last['stage']}-{last['step']}" else {}
 
+    def weights(self, key: str) -> str:
+        """Returns what stands for the weights that the key named, or nothing if it named none."""
+        if self.settings.get(key) in (None, TINY):
+            return ""
+        stored = {"policy.name": self.info.get("base_weights")} | self.info.get("models", {})
+        return str(stored.get(key) or self.settings[key])
+
     def curve(self, metric: str) -> dict[int, float]:
         return scores.curve(self.rows, metric)
 
@@ -163,6 +177,10 @@ class Method:
     @property
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
+
+    @property
+    def seeds(self) -> list[int]:
+        return [run.config.seed for run in self.runs]
 
     @property
     def tuning(self) -> Tuning | None:

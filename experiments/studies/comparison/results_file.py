@@ -12,14 +12,21 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from turnax.envs.plain_json import plain
-from turnax.experiments.config.loading import from_dict, shareable
+from turnax.experiments.config.loading import flatten, from_dict, shareable
+from turnax.experiments.config.references import map_texts
 from turnax.experiments.config.schema import Config
 from turnax.experiments.config.validation import checked
 from turnax.experiments.core import files
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.runs.formatting import headline
 from turnax.experiments.runs.metrics_log import Row
-from turnax.experiments.studies.comparison.methods import BUDGETS, Method, Run
+from turnax.experiments.studies.comparison.methods import (
+    BUDGETS,
+    MODEL_KEYS,
+    Method,
+    Run,
+    value_text,
+)
 from turnax.experiments.studies.sweeps.folder import Tuning
 
 FORMAT_VERSION = 1
@@ -53,6 +60,7 @@ class MethodRecord:
     settings: dict[str, Any]
     tuning: Tuning | None
     runs: list[RunRecord]
+    by_seed: list[str] = Field(default_factory=list)  # keys that name a model for each seed
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -85,6 +93,10 @@ class StoredRun(Run):
     @functools.cached_property
     def last_evaluation(self) -> dict[str, Any]:
         return self.record.last_evaluation
+
+    def weights(self, key: str) -> str:
+        """A model that differs from seed to seed has one name already, and must not split them."""
+        return "" if key in self.method.by_seed else super().weights(key)
 
     def spent(self, budget: str) -> dict[int, float]:
         return {row["step"]: row["spent"][budget] for row in self.rows}
@@ -120,9 +132,22 @@ def read_results(path: Path) -> list[Run]:
 
 
 def _method_record(method: Method, metric: str) -> MethodRecord:
-    config = shareable(method.runs[0].config)
+    """The path of one seed's warm start means nothing elsewhere, so only its end is kept."""
+    first = method.runs[0]
+    by_seed = [key for key in MODEL_KEYS if _varies_by_seed(method, key)]
+    config = shareable(first.config)
+    paths = {own[key] for own in (flatten(config), method.settings) for key in by_seed}
+
+    def shortened(text: str, _: Any) -> str:
+        return value_text(text) if text in paths else text
+
+    config, settings = (map_texts(shortened, "", x) for x in (config, method.settings))
     runs = [_run_record(run, metric) for run in method.runs]
-    return MethodRecord(method.label, config, method.settings, method.tuning, runs)
+    return MethodRecord(method.label, config, settings, method.tuning, runs, by_seed)
+
+
+def _varies_by_seed(method: Method, key: str) -> bool:
+    return len({Run.weights(run, key) for run in method.runs}) > 1
 
 
 def _run_record(run: Run, metric: str) -> RunRecord:

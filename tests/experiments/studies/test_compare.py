@@ -15,6 +15,7 @@ from turnax.experiments.runs.style import looks
 from turnax.experiments.studies.comparison import figures, tables
 from turnax.experiments.studies.comparison.finding import find_runs
 from turnax.experiments.studies.comparison.grouping import group
+from turnax.experiments.studies.comparison.methods import Method
 from turnax.scripts import measure_coverage
 from turnax.scripts.cli import main
 
@@ -162,7 +163,7 @@ def test_every_file_and_the_figures_behind_them(tmp_path, capsys):
     assert "cispo had 1,200 rollouts, and grpo 400" in printed
     assert "unfinished: cut" in printed
     assert "Too few" not in printed
-    for name in ("curves", "final", "improvement", "pass_at_k"):
+    for name in ("curves", "final", "leads", "improvement", "pass_at_k"):
         assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         assert b"Type3" not in (out / f"{name}.pdf").read_bytes()
     grpo, *_ = csv.DictReader((out / "summary.csv").read_text().splitlines())
@@ -182,6 +183,15 @@ def test_every_file_and_the_figures_behind_them(tmp_path, capsys):
     ]
     assert [float(row["iqm"]) for row in curves] == pytest.approx([0, 0.15, 0.3, 0.45, 0.6])
     assert [*by_run[-2].values()] == ["grpo", "4", "3", "300", "2100", "6.0", "0.75"]
+
+
+def test_leads_pair_runs_by_their_seeds_and_not_by_their_order(tmp_path):
+    write_method(tmp_path / "a", [0.1, 0.5, 0.7])
+    write_method(tmp_path / "b", [0.2, 0.6, 0.8], "algo=rloo")
+    first, second = group(find_runs([tmp_path])[0])
+    panel = figures.leads([first, Method("reversed", second.runs[::-1])], "eval/success")
+    dots = [line for line in style.figure([panel]).axes[0].lines if line.get_marker() == "."]
+    np.testing.assert_allclose([line.get_xdata() for line in dots], [[0] * 3, [10] * 3])
 
 
 def test_a_results_file_stands_in_for_its_runs(tmp_path):

@@ -111,6 +111,17 @@ def test_a_warm_start_is_known_by_its_weights(tmp_path):
     assert seeds_of_methods(tmp_path) == [2, 6]
 
 
+def test_a_results_file_keeps_seeds_with_their_own_warm_starts_together_and_no_path(tmp_path):
+    for seed in range(5):
+        write_run(warm := tmp_path / f"warm/{seed}", seed=seed)
+        write_run(tmp_path / f"runs/{seed}", f"policy={warm}", seed=seed, base_weights=str(seed))
+    file = tmp_path / "out/results.json"
+    for source in (tmp_path / "runs", file, file):
+        (result,) = compare(source, tmp_path / "out")
+        assert [row["seeds"] for row in result["summary"]] == [5]
+        assert str(tmp_path) not in file.read_text()
+
+
 def test_a_teacher_is_known_by_its_weights_and_a_file_by_its_content(tmp_path):
     for seed in range(4):
         (data := tmp_path / f"copy{seed}.jsonl").write_text("{}")
