@@ -17,7 +17,7 @@ from turnax.algos.policy.kv_pool import KV, empty_pool, written
 from turnax.algos.policy.layers import Linear, RMSNorm
 from turnax.algos.policy.pooled_attention import attend_pooled
 from turnax.algos.policy.rope import RopeScaling, rope_frequencies, rotate
-from turnax.algos.policy.row_cache import RowKV, attend_rows, written_in_rows
+from turnax.algos.policy.row_cache import RowKV, attend_rows, empty_rows, written_in_rows
 from turnax.algos.policy.tree_attention import attend_tree
 
 Cache = KV | RowKV
@@ -53,8 +53,7 @@ class AttentionSpec:
     def empty_cache(self, slots: int, rows: int | None, compute: ComputeConfig) -> Cache:
         if rows is None:
             return empty_pool((self.kv_heads, slots, self.head_dim), compute.dtype)
-        shape = slots // rows, rows, self.kv_heads, self.head_dim
-        return RowKV(jnp.zeros(shape, compute.dtype), jnp.zeros(shape, compute.dtype))
+        return empty_rows((slots // rows, rows, self.kv_heads, self.head_dim), compute)
 
     def matmul_weights(self, width: int) -> int:
         return 2 * width * (self.heads + self.kv_heads) * self.head_dim

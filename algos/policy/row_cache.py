@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.inputs import View
-from turnax.algos.policy.kv_pool import KV
+from turnax.algos.policy.kv_pool import KV, as_numbers, empty_pool, stored_like
 from turnax.algos.policy.matmul import matmul
 from turnax.algos.policy.pooled_attention import by_kv_head, by_query_head, masked, prefix_scores
 
@@ -27,11 +27,18 @@ class RowKV(NamedTuple):
     values: jax.Array
 
 
+def empty_rows(shape: tuple[int, ...], compute: ComputeConfig) -> RowKV:
+    """Where arrays in bfloat16 are not native, it holds their bits, as a pool does."""
+    if compute.keeps_rounded:
+        return RowKV(jnp.zeros(shape, compute.dtype), jnp.zeros(shape, compute.dtype))
+    return RowKV(*empty_pool(shape, compute.dtype))
+
+
 def written_in_rows(cache: RowKV, slots: jax.Array, keys: jax.Array, values: jax.Array) -> RowKV:
     """Returns the cache with `[B, Q, G, E]` keys and values in those `[B, Q]` slots that exist."""
 
     def write(old: jax.Array, new: jax.Array) -> jax.Array:
-        return _by_slot(old).at[slots].set(new.astype(old.dtype)).reshape(old.shape)
+        return _by_slot(old).at[slots].set(stored_like(old, new)).reshape(old.shape)
 
     return RowKV(write(cache.keys, keys), write(cache.values, values))
 
@@ -42,9 +49,9 @@ def attend_rows(
     """`[B, Q, H, E]` queries attend to the first K positions of their rows, and to the prefix."""
     length = view.visible.shape[-1]
     if view.slots is None:
-        keys, values = (x[:length] for x in cache)
+        keys, values = (as_numbers(x[:length]) for x in cache)
     else:
-        keys, values = (_by_slot(x)[view.slots.T] for x in cache)
+        keys, values = (as_numbers(_by_slot(x)[view.slots.T]) for x in cache)
     q = by_kv_head(queries * queries.shape[-1] ** -0.5, keys.shape[2])
 
     scores = matmul("bgqe,kbge->bgqk", q.swapaxes(0, 1), keys, compute.dtype)

@@ -18,6 +18,7 @@ from turnax.algos.objectives import Likelihood, Objective, Targets
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.initialization import weight_shapes
+from turnax.algos.policy.rounding import rounded_copies
 from turnax.algos.policy.transformer import Transformer, Variables
 from turnax.algos.policy.value_head import init_value_head
 from turnax.algos.update import TrainState
@@ -90,12 +91,19 @@ def plan_memory(config: Config, *, device_gb: float | None = None) -> dict[str, 
     notes: list[str] = []
     arch, variables, model = _policy_shapes(config, notes)
     limit = device_gb * 1e9 if device_gb else memory_limit(own)
-    transformer = Transformer(arch, _planned_compute(arch, config, devices, limit, own))
+    compute = _planned_compute(arch, config, devices, limit, own)
+    # A CPU that stands in for an accelerator would widen every rounded weight at once.
+    is_stand_in = compute.keeps_rounded and devices[0].platform == "cpu"
+    compiled_as = dataclasses.replace(compute, keeps_rounded=False) if is_stand_in else compute
+    transformer = Transformer(arch, compiled_as)
     limits, prefix = _lengths(config, model, notes)
     trained, frozen = place(policies.split_weights(variables), devices, config.shard)
 
     learner = HostLearner(transformer, devices, config.micro_batch_tokens)
     parts = _update_parts(config, learner, TrainState(trained, frozen, None), limits, prefix)
+    if is_stand_in:
+        copies = jax.eval_shape(lambda x: rounded_copies(x, compute), frozen | trained)
+        parts["update"] += bytes_per_device(copies) // (len(devices) if config.shard else 1)
     judge = config.rl.judge and config.rl.judge.name
     others = [(config.rl.teacher, config.rl.teacher_revision), (judge, None)]
     parts["other_models"] = sum(

@@ -13,7 +13,7 @@ from turnax.experiments.studies.reproduction.verdicts import above, times
 
 SEEDS = 10
 HARM = 0.02  # of final success
-SMALL_POOL = "Sokoban, small pool"
+SMALL_POOL = "Small-pool Sokoban"
 SOKOBAN = {"extends": "sokoban-study", "steps": 400}
 TASKS: dict[str, Keys] = {
     "Sokoban": SOKOBAN,

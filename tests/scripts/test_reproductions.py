@@ -27,8 +27,8 @@ def test_each_runs_at_toy_size_and_tunes_apart(tmp_path, capsys, name):
         assert (config.eval.split, config.seed in result["seeds"]) == ("train", False)
     assert bool(result["tuning"]) == (tmp_path / "tuning").exists()
     if name == "curriculum":
-        (probed,) = tmp_path.glob("runs/most-published-rule,*,seed=0")
-        assert read_metrics(probed)[-1]["rollout/episodes"] == (8 + 4) * 8
+        (probed,) = tmp_path.glob("runs/*published-rule*seed=0")
+        assert read_metrics(probed)[-1]["rollout/episodes"] == (512 + 4) * 8
 
 
 @pytest.mark.reproduction

@@ -9,12 +9,13 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from support.models import llama
-from support.runs import player_and_weights, quick_config
+from support.runs import player_and_weights, quick_config, toy_config
 from turnax.algos import update
 from turnax.algos.batch import trained_rows
 from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.generation import PassShape
 from turnax.algos.policy.transformer import Transformer
+from turnax.experiments import train
 from turnax.experiments.core.placement import place
 from turnax.experiments.inference import programs
 from turnax.experiments.inference.engine import Engine
@@ -157,3 +158,13 @@ def test_the_defaults_follow_an_accelerators_memory(game, monkeypatch):
         return rows_that_fit(placed, 4096, TWO[:1]), tokens_that_fit(placed)
 
     assert [defaults(gb) for gb in (18, 60)] == [(13, 1024), (147, 4096)]
+
+
+@pytest.mark.parametrize(("precision", "most"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_a_cpu_can_train_in_an_accelerators_way(monkeypatch, tmp_path, precision, most):
+    preferred = compute.preferred_compute
+    monkeypatch.setattr(compute, "preferred_compute", lambda *x: preferred(*x[:2], "gpu"))
+    config = toy_config("Ascii", "steps=2", f"precision={precision}")
+    rows = train(config, tmp_path, progress=False)[1:]
+    assert all(row["analysis/logp_gap/max"] < most for row in rows)
+    assert all(row["train/grad_norm"] > 0 for row in rows)

@@ -30,6 +30,7 @@ from turnax.experiments import (
 )
 from turnax.experiments.config.loading import to_dict
 from turnax.experiments.inference import engine
+from turnax.experiments.models import compute
 from turnax.experiments.models.model import read_model
 from turnax.experiments.rollout.request import RolloutRequest
 from turnax.experiments.tasks.harness import open_harness
@@ -60,6 +61,15 @@ def gap_to_a_plain_model(episodes, player, variables, temperature):
     plain = jax.jit(plain_logp, static_argnums=0)
     logp = plain(player.model.arch, variables, episodes.prefix, tokens, temperature)
     return np.abs(logp.reshape(episodes.logp.shape) - episodes.logp)[episodes.turn >= 0].max()
+
+
+def test_a_harness_keeps_each_turns_context_in_an_accelerators_cache(tmp_path, monkeypatch):
+    preferred = compute.preferred_compute
+    monkeypatch.setattr(
+        compute, "preferred_compute", lambda arch, *_: preferred(arch, "float32", "gpu")
+    )
+    episodes, player, variables = play(config_of(tmp_path, "ascii_agent", "rollout.parallel=5"))
+    assert gap_to_a_plain_model(episodes, player, variables, REQUEST.temperature) < 1e-4
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -41,7 +41,7 @@ def test_all_the_weights_of_a_7b_model_on_more_devices_than_there_are(config):
 def test_lora_on_one_device_and_what_to_change_if_it_is_too_small(config):
     plan = plan_memory(load_config(config, ["policy.lora_rank=16"]), device_gb=20)
     assert plan["parts"]["weights"] == pytest.approx(2 * GB + 0.16, rel=0.01)
-    assert plan["parts"]["kv_cache"] == pytest.approx((8 * 4096 + 512) * 28 * 2 * 512 * 2 / 1e9)
+    assert plan["parts"]["kv_cache"] == pytest.approx(8 * 4096 * 28 * 2 * 512 * 2 / 1e9)
     assert (20 < plan["per_device_gb"] < 30, plan["fits"]) == (True, False)
     assert [advice.split()[1] for advice in plan["advice"]] == [
         "shard=true,",
