@@ -171,7 +171,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     parser.add_argument("name", choices=reproductions.NAMES)
     parser.add_argument("overrides", **overrides)
     parser.add_argument("--out", metavar="DIR|URL", help="default: runs/NAME")
-    parser.add_argument("--seeds", type=int, metavar="N", help="at least 5. Default: 10 or 20")
+    parser.add_argument("--seeds", type=int, metavar="N", help="at least 5. Default: 10 to 20")
     parser.add_argument("--toy", action="store_true", help="only show that it runs")
     parser.add_argument("--workers", **workers)
     parser.add_argument("--accept-changes", **accept)

@@ -141,9 +141,10 @@ def test_the_examples_of_a_dataset_and_a_public_game_train(examples):
     assert last["rollout/metrics/valid_calls"] > 0.3
 
 
-def test_the_readme_shows_the_step_as_it_is():
-    shown = re.search(r"```python\n(.*?)```", PAGES[ROOT / "README.md"], re.DOTALL)[1]
-    assert shown in (ROOT / "algos/step.py").read_text()
+def test_the_readme_shows_the_step_and_a_loss_as_they_are():
+    step, loss = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "README.md"], re.DOTALL)
+    assert step in (ROOT / "algos/step.py").read_text()
+    assert loss in (ROOT / "algos/losses.py").read_text()
 
 
 @pytest.mark.slow

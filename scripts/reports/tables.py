@@ -68,12 +68,8 @@ def verdicts(**results: Record) -> str:
     rows = [[x["claim"], _measured(x), x["verdict"]] for x in result["parts"]]
     rows += [[f"Besides: {x['claim']}", _measured(x), x["verdict"]] for x in result["besides"]]
     table = markdown(["Part", "Measured", "Verdict"], rows)
-    sentences = [f"That is over {len(result['seeds'])} seeds, at commit {result['commit'][:7]}."]
-    if tunings := result["tuning"]:
-        chosen = ", ".join(f"{_chosen(own)} for `{name}`" for name, own in tunings.items())
-        count = max(len(own["trials"]) for own in tunings.values())
-        sentences.append(f"Of {count} learning rates each, tuning chose {chosen}.")
-    return f"{table}\n{' '.join([*sentences, *result['warnings']])}\n"
+    runs = f"That is over {len(result['seeds'])} seeds, at commit {result['commit'][:7]}."
+    return f"{table}\n{' '.join([runs, *result['warnings']])}\n"
 
 
 def comparison(**files: Record) -> str:
@@ -95,8 +91,8 @@ def comparison(**files: Record) -> str:
 
 def _measured(part: Record) -> str:
     low, high = part["interval"]
-    text = f"{part['measure']}: {part['measured']:.3g} [{low:.3g}, {high:.3g}]"
-    return text[0].upper() + text[1:]
+    text = f"{part['measure']}: {part['measured']:.3f} [{low:.3f}, {high:.3f}]"
+    return text[0].upper() + text[1:].replace("[-", "[\N{MINUS SIGN}")
 
 
 def _chosen(tuning: Record) -> str:
