@@ -65,10 +65,7 @@ class Engine:
         return self.runner.memory(variables, *self._inputs((), 0, 1))
 
     def lowered(self, variables: Variables) -> dict[str, Any]:
-        """Lowers the programs of `prefill`, and of `decoding` without drafts."""
-        return self.runner.lowered(
-            variables, self.runner.shapes.decoding[0], *self._inputs((), 0, 1)
-        )
+        return self.runner.lowered(variables, *self._inputs((), 0, 1))
 
     def add(
         self, row: int, request: GenerationRequest, context: Sequence[int], noise: np.ndarray

@@ -68,7 +68,8 @@ class ModelRunner:
         weights, kv = self._abstract(variables)
         encode_prefix = prefix_program(variables, self._model, self._devices)
         passes = [encode_prefix.lower(variables, self._prefix)]
-        passes += self.lowered(variables, max(self.shapes.decoding, key=_tokens), *inputs).values()
+        largest = max(self.shapes.decoding, key=lambda shape: shape.blocks * shape.width)
+        passes += self._lower(weights, kv, largest, *inputs).values()
         copies = _copies(self._model, variables, weights.variables)
         own_cache = bytes_per_device(kv) // len(self._devices)
         return {
@@ -77,9 +78,15 @@ class ModelRunner:
             "decoding": max(own.compile().memory_analysis().temp_size_in_bytes for own in passes),
         }
 
-    def lowered(self, variables: Variables, shape: PassShape, *inputs: Any) -> dict[str, Any]:
-        """Lowers `prefill` and `decoding` for full contexts, and weights that may be shapes."""
+    def lowered(self, variables: Variables, *inputs: Any) -> dict[str, Any]:
+        """Lowers `prefill`, and `decoding` without drafts, for weights that may be shapes."""
         weights, kv = self._abstract(variables)
+        return self._lower(weights, kv, self.shapes.decoding[0], *inputs)
+
+    def _lower(
+        self, weights: decoding.Weights, kv: Any, shape: PassShape, *inputs: Any
+    ) -> dict[str, Any]:
+        """Lowers the two programs for contexts that fill their rows."""
         programs = sampler_programs(weights, self._model, self._devices)
         longest = self._cache.tokens.shape[1]
         (_, prefill_shape), _ = self.shapes.for_prefill(0, self.shapes.block_width(longest))
@@ -161,10 +168,6 @@ class ModelRunner:
             "passes": passes,
         }
         return Prefill(**arrays)
-
-
-def _tokens(shape: PassShape) -> int:
-    return shape.blocks * shape.width
 
 
 def _copies(model: Transformer, variables: Variables, sampled_from: Variables) -> list[Any]:

@@ -1,5 +1,5 @@
 # What all methods share in `turnax reproduce algorithms`. Extend it to add a method of your own.
-# A brief imitation of the expert solves about half of the boards, and RL starts from there.
+# A brief imitation of the expert solves about 60% of the boards, and RL starts from there.
 env: sokoban
 policy:
   name: tiny
