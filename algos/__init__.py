@@ -13,6 +13,7 @@ from turnax.algos.advantages import (
 )
 from turnax.algos.curriculum import CurriculumState, init_curriculum, record_outcomes, select_tasks
 from turnax.algos.losses import (
+    centered_loss,
     cispo_loss,
     clipped_loss,
     dppo_loss,
@@ -29,6 +30,7 @@ __all__ = [
     "CurriculumState",
     "aggregate",
     "analytic_passk_advantages",
+    "centered_loss",
     "cispo_loss",
     "clipped_loss",
     "dmpo_loss",

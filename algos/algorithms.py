@@ -31,6 +31,7 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "ppo": _GRPO | {"advantage": "gae"},
     "sapo": _GRPO | {"loss": "sapo", "reduction": "seq-mean-token-mean"},
     "dppo": _GRPO | {"loss": "dppo"},
+    "score_centering": _GRPO | {"loss": "centered"},
     "distill": _GRPO | {"advantage": "distill"},
     "dpo": {"loss": "dpo"},
     "dmpo": {"loss": "dmpo"},
@@ -47,13 +48,14 @@ PARTS: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 # With one of each, a token's term in the loss does not depend on the rest of its episode.
-TOKENWISE_LOSSES = "clipped", "cispo", "sapo", "dppo"
+TOKENWISE_LOSSES = "clipped", "cispo", "sapo", "dppo", "centered"
 TOKENWISE_REDUCTIONS = "token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
 
 # What a part may ask for, by naming a parameter. docs/plugins.md describes them.
 EPISODE_INPUTS = "rewards", "success", "valid", "metrics"
 TURN_INPUTS = "turn_rewards", "turn_lengths", "states"
 TOKEN_INPUTS = "token_rewards", "mask", "values", "sampler_logp", "ref_logp", "teacher_logp"
+TOP_INPUTS = "top_logp", "sampler_top_logp"
 INPUTS: dict[str, dict[str, tuple[str, ...]]] = {
     "rl": {
         "advantage": (*EPISODE_INPUTS, *TURN_INPUTS, *TOKEN_INPUTS),
@@ -66,6 +68,7 @@ INPUTS: dict[str, dict[str, tuple[str, ...]]] = {
             "ref_logp",
             "sampler_logp",
             "turn",
+            *TOP_INPUTS,
         ),
         "reduction": ("per_token", "mask"),
         "selector": ("pass_rates", "trials", "key", "state", "size", "step"),

@@ -12,7 +12,7 @@ from flax import struct
 from turnax.algos import update
 from turnax.algos.arrays import Array
 from turnax.algos.batch import Rows
-from turnax.algos.objectives import Objective, Targets
+from turnax.algos.objectives import Objective
 from turnax.algos.optimizers import Optimizer
 from turnax.algos.packing.flat import FlatPacking, pack_flat
 from turnax.algos.policy.sharding import AXIS
@@ -57,7 +57,7 @@ class CompiledLearner(struct.PyTreeNode):
     def score(
         self, variables: Variables, rows: Rows, temperature: Any = 1.0, *, field: Field = "logp"
     ) -> jax.Array:
-        batch = self._own_share(rows._replace(targets=Targets(rows.targets.turn)), temperature)
+        batch = self._own_share(rows._replace(targets=rows.targets.for_scoring()), temperature)
         scores = getattr(update.score(self.model, variables, batch), field)
         return jnp.asarray(jax.lax.all_gather(scores, AXIS, tiled=True))
 

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from turnax.algos.packing.packed import Packed
 from turnax.algos.policy.block import Caches
-from turnax.algos.policy.head import pool_stop_tokens, token_logprobs
+from turnax.algos.policy.compute import MASK_VALUE
+from turnax.algos.policy.details import TOP_IDS, Details
+from turnax.algos.policy.head import other_logprobs, pool_stop_tokens, token_logprobs
 from turnax.algos.policy.transformer import Transformer, Variables
 from turnax.algos.policy.value_head import VALUE_HEAD, predict_values
 
@@ -19,6 +21,7 @@ class Scores(NamedTuple):
     logp: jax.Array
     entropy: jax.Array
     value: jax.Array | None = None  # before the token, if the weights have a value head
+    top_logp: jax.Array | None = None  # [rows, T, k] of the sampler's likeliest, if it gave them
 
 
 def micro_batch_scores(
@@ -28,10 +31,14 @@ def micro_batch_scores(
     packed: Packed,
     index: jax.Array,
     temperature: jax.Array,
+    details: Details,
     trains_entropy: bool = False,
     stop_ids: jax.Array | None = None,
 ) -> tuple[jax.Array, Scores]:
-    """Runs micro-batch `index`. Returns which rows it holds, and their scores."""
+    """Runs micro-batch `index`. Returns which rows it holds, and their scores.
+
+    `details` are those of all the batch's rows.
+    """
     micro_batch = packed.micro_batch(index)
     policy = model.bind(variables)
     hidden, _ = policy.hidden_states(micro_batch.inputs(), prefix)
@@ -49,4 +56,12 @@ def micro_batch_scores(
     value = predict_values(variables[VALUE_HEAD], hidden) if VALUE_HEAD in variables else None
 
     places = jnp.take(packed.target_index, micro_batch.rows, axis=0, fill_value=0)
-    return micro_batch.rows, jax.tree.map(lambda x: x[places], Scores(logp, entropy, value))
+    scores: Scores = jax.tree.map(lambda x: x[places], Scores(logp, entropy, value))
+    if TOP_IDS in details:
+        own_ids = jnp.take(details[TOP_IDS], micro_batch.rows, axis=0, fill_value=-1)
+        ids = jnp.zeros((len(tokens), own_ids.shape[-1]), jnp.int32).at[places].max(own_ids)
+        top_logp = other_logprobs(logp, scaled, table, tokens, ids, model.compute)
+        # Rows that share a target may rank a near tie differently. It then counts as unreported.
+        top_logp = jnp.where(ids[places] == own_ids, top_logp[places], MASK_VALUE)
+        scores = scores._replace(top_logp=top_logp)
+    return micro_batch.rows, scores

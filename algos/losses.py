@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from turnax.algos.policy.compute import MASK_VALUE
+
 KLEstimator = Literal["k1", "k2", "k3"]
 
 _MAX_LOG_RATIO = 20.0
@@ -114,6 +116,41 @@ def dppo_loss(
     return jnp.where(jnp.where(rises, moved > delta_high, -moved > delta_low), 0, loss)
 
 
+def centered_loss(
+    logp: ArrayLike,
+    sampler_logp: ArrayLike,
+    advantages: ArrayLike,
+    top_logp: ArrayLike,
+    sampler_top_logp: ArrayLike,
+    *,
+    weight_min: ArrayLike | None = 0.5,
+    weight_max: ArrayLike | None = 5.0,
+) -> jax.Array:
+    """Score centering (arXiv 2609.20807): −A (sg(w) x − the sampler's expectation of that).
+
+    w is the ratio of the trainer's probability to the sampler's, and 0 outside the bounds. The
+    expectation is exact over the sampler's `[rows, tokens, k]` likeliest tokens. All the others
+    are taken to share one ratio.
+    """
+
+    def is_kept(trainers: ArrayLike, samplers: ArrayLike) -> jax.Array:
+        ratio = jnp.divide(trainers, jnp.maximum(samplers, jnp.finfo(jnp.float32).tiny))
+        return ratio == jnp.clip(ratio, weight_min, weight_max)
+
+    ratio = stop_gradient(importance_ratio(logp, sampler_logp))
+    score = jnp.where(is_kept(ratio, 1.0), ratio, 0) * jnp.asarray(logp)
+
+    is_known = jnp.minimum(top_logp, sampler_top_logp) > MASK_VALUE
+    top_logp = jnp.where(is_known, top_logp, 0)
+    p = stop_gradient(is_known * jnp.exp(top_logp))
+    q = is_known * jnp.exp(sampler_top_logp)
+    # The scores of all tokens, weighted by p, sum to 0. So the others' sum is minus these tokens'.
+    is_tail_kept = is_kept(jnp.maximum(1 - p.sum(-1), 0), 1 - q.sum(-1))
+    coefficient = p * is_kept(p, q) - p * is_tail_kept[..., None]
+    expected = (coefficient * top_logp).sum(-1)
+    return -_per_token(advantages, ratio) * (score - expected)
+
+
 # What `algo.loss` may name.
 LOSSES: dict[str, Callable[..., jax.Array]] = {
     "clipped": clipped_loss,
@@ -121,6 +158,7 @@ LOSSES: dict[str, Callable[..., jax.Array]] = {
     "gspo": gspo_loss,
     "sapo": sapo_loss,
     "dppo": dppo_loss,
+    "centered": centered_loss,
 }
 
 

@@ -87,6 +87,7 @@ def _training_rows(rule: UpdateRule, batch: Batch) -> Rows:
         old_values=batch.values,
         returns=batch.returns,
         monitored=is_monitored,
+        details=episodes.details,
     )
     needs_grad = batch.advantages.any(-1) | rule.needs_every_row
     return rows._replace(needs_grad=needs_grad, most_trained=rule.most_tokens)
@@ -118,7 +119,7 @@ def _with_log_probs(
     xp = library_of(rows.tokens)
     sampled: Array = rows.targets.sampler_logp  # which stays where the gradient is zero anyway
 
-    def log_probs(variables: Variables, first: int) -> Array:
+    def log_probs(variables: Variables, rows: Rows, first: int) -> Array:
         if first == len(epoch):
             return sampled
 
@@ -132,9 +133,11 @@ def _with_log_probs(
 
     # The first update is on-policy, so its rows need scoring only if they come again.
     first = 1 if rule.minibatches.epochs == 1 else 0
-    targets = rows.targets._replace(old_logp=log_probs(train.variables, first))
+    targets = rows.targets._replace(old_logp=log_probs(train.variables, rows, first))
     if reference is not None and rule.reads_reference:
-        targets = targets._replace(ref_logp=log_probs(train.frozen | reference, 0))
+        # The reference chooses its own experts.
+        unrouted = rows._replace(targets=rows.targets._replace(details=None))
+        targets = targets._replace(ref_logp=log_probs(train.frozen | reference, unrouted, 0))
     return rows._replace(targets=targets)
 
 

@@ -19,6 +19,7 @@ from turnax.algos.losses import (
     truncated_importance_weight,
     value_loss,
 )
+from turnax.algos.policy.details import ROUTES, TOP_LOGP, Details
 from turnax.algos.reductions import Ratio, token_mean
 
 # Values and the mask of those that count. A name that ends in `_max` or `_min` is reduced that way
@@ -37,10 +38,16 @@ class Targets(NamedTuple):
     old_values: jax.Array | None = None
     returns: jax.Array | None = None  # what the value head learns
     monitored: jax.Array | None = None  # where `monitor.token` stands, to measure its clipping
+    details: Details | None = None  # what else the sampler reported
 
     @property
     def mask(self) -> jax.Array:
         return self.turn >= 0
+
+    def for_scoring(self) -> "Targets":
+        """Keeps only what decides the log-probs."""
+        routes = {name: x for name, x in (self.details or {}).items() if name == ROUTES}
+        return Targets(self.turn, details=routes or None)
 
 
 class Objective(Protocol):
@@ -146,6 +153,7 @@ class PolicyGradient(struct.PyTreeNode):
 
     def _policy_loss(self, scores: Scores, targets: Targets) -> tuple[jax.Array, dict[str, Any]]:
         known = targets._asdict() | scores._asdict() | {"mask": targets.mask}
+        known["sampler_top_logp"] = (targets.details or {}).get(TOP_LOGP)
         return self.token_loss(**known | {"old_logp": self._old_logp(scores, targets)})
 
     def _value_loss(self, scores: Scores, targets: Targets) -> jax.Array:

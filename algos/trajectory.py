@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from turnax.algos.arrays import Array
+from turnax.algos.policy.details import BLANK, Details
 
 LARGEST_REWARD = 1e18  # float32 can square that
 
@@ -53,6 +54,8 @@ class Trajectory(NamedTuple):
     has_verdict: Array | None = None
     # [episodes] once a judge has set `success`: the verifier's 0 or 1, or NaN if it gave none
     verified: Array | None = None
+    # [episodes, R × T, ...] what else the sampler reported, as in `policy/details.py`
+    details: Details | None = None
 
     @property
     def has_success(self) -> bool:
@@ -117,6 +120,7 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
         prefix = prefix[:0]
     width = max(len(part.prefix) + part.row_width for part in parts) - len(prefix)
 
+    reported = {name: x for part in parts for name, x in (part.details or {}).items()}
     first_groups = np.cumsum([0, *(part.group.max(initial=-1) + 1 for part in parts[:-1])])
 
     def episodes(part: Trajectory, first_group: int) -> Trajectory:
@@ -125,6 +129,9 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
         states = None if any(x.states is None for x in parts) else part.states
         verified = None if any(x.verified is None for x in parts) else part.verified
         known = np.ones_like(part.success) if part.has_verdict is None else part.has_verdict
+        size = part.tokens.shape
+        blank = {name: np.full((*size, *x.shape[2:]), BLANK[name]) for name, x in reported.items()}
+        part = part._replace(details={**blank, **(part.details or {})} or None)
         return _widened(part, rows, width, len(prefix))._replace(
             prefix=np.zeros(0),
             group=part.group + first_group,
@@ -152,17 +159,19 @@ def _widened(part: Trajectory, rows: int, width: int, prefix: int) -> Trajectory
     moved, more = part.prefix[prefix:], [(0, 0), (0, rows - part.length.shape[1])]
 
     def widen(x: np.ndarray, start: np.ndarray | int, fill: int) -> np.ndarray:
-        x = x.reshape(*part.length.shape, part.row_width)
-        x = np.pad(
-            x, [*more, (len(moved), width - len(moved) - part.row_width)], constant_values=fill
-        )
-        x[..., : len(moved)] = start
-        return x.reshape(len(x), rows * x.shape[2])
+        of_a_token = x.shape[2:]
+        wide = np.full((len(x), rows, width, *of_a_token), fill, x.dtype)
+        own = wide[:, : part.length.shape[1], len(moved) : len(moved) + part.row_width]
+        own[:] = x.reshape(own.shape)
+        wide[:, :, : len(moved)] = start
+        return wide.reshape(len(x), rows * width, *of_a_token)
 
+    details = {name: widen(x, BLANK[name], BLANK[name]) for name, x in (part.details or {}).items()}
     return part._replace(
         tokens=widen(part.tokens, moved, 0),
         logp=widen(part.logp, 0, 0),
         turn=widen(part.turn, -1, -1),
         loss_mask=widen(part.loss_mask, False, False),
+        details=details or None,
         length=np.pad(part.length + np.int32(len(moved)) * (part.length > 0), more),
     )

@@ -19,6 +19,7 @@ from turnax.algos.objectives import Measurements, Objective, Targets
 from turnax.algos.optimizers import Optimizer, was_skipped
 from turnax.algos.packing.packed import Packed
 from turnax.algos.policy.block import Caches
+from turnax.algos.policy.details import TOP_IDS, Details
 from turnax.algos.policy.rounding import rounded_copies
 from turnax.algos.policy.sharding import AXIS
 from turnax.algos.policy.transformer import Transformer, Variables
@@ -53,10 +54,18 @@ class UpdateBatch(NamedTuple):
     stop_ids: jax.Array | None = None  # if given, `score` counts these tokens as one
 
     def by_row(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: x.reshape(self.packed.target_index.shape), tree)
+        return _reshaped(tree, self.packed.target_index.shape)
 
     def by_episode(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: x.reshape(self.targets.turn.shape), tree)
+        return _reshaped(tree, self.targets.turn.shape)
+
+    @property
+    def details(self) -> Details:
+        """Returns what the sampler reported, by row. Only trained tokens keep their rivals."""
+        details = dict(self.targets.details or {})
+        if TOP_IDS in details:
+            details[TOP_IDS] = jnp.where(self.targets.mask[..., None], details[TOP_IDS], -1)
+        return dict(self.by_row(details))
 
 
 def update(
@@ -98,7 +107,8 @@ def gradient(
 
     `specs` says how the trained weights are sharded, and their gradient is sharded alike.
     """
-    chex.assert_equal_shape(jax.tree.leaves(batch.targets))
+    chex.assert_tree_shape_prefix(batch.targets, batch.targets.turn.shape)
+    details = batch.details
     trained, frozen = _per_device((state.trained, state.frozen))
     frozen = frozen | rounded_copies(frozen | trained, model.compute)
     no_scores = _no_scores(batch, trained)
@@ -121,6 +131,7 @@ def gradient(
             batch.packed,
             index,
             batch.temperature,
+            details,
             objective.trains_entropy,
         )
         return safe_ratio(total_of(rows, scores), count), (rows, scores)
@@ -145,10 +156,19 @@ def score(model: Transformer, variables: Variables, batch: UpdateBatch) -> Score
     """Computes the scores of the batch's trained tokens, with no gradient, and 0 elsewhere."""
     variables = variables | rounded_copies(variables, model.compute)
     prefix = model.bind(variables).encode_prefix(batch.prefix)
+    details = batch.details
 
     def add(index: jax.Array, all_scores: Scores) -> Scores:
         rows, scores = micro_batch_scores(
-            model, variables, prefix, batch.packed, index, batch.temperature, False, batch.stop_ids
+            model,
+            variables,
+            prefix,
+            batch.packed,
+            index,
+            batch.temperature,
+            details,
+            False,
+            batch.stop_ids,
         )
         return _put(all_scores, rows, scores)
 
@@ -228,11 +248,25 @@ def _take(targets: Targets, rows: jax.Array) -> Targets:
 
 def _no_scores(batch: UpdateBatch, variables: Variables) -> Scores:
     zeros = jnp.zeros_like(batch.packed.target_index, jnp.float32)
-    return Scores(zeros, zeros, zeros if VALUE_HEAD in variables else None)
+    top_ids = batch.details.get(TOP_IDS)
+    return Scores(
+        logp=zeros,
+        entropy=zeros,
+        value=zeros if VALUE_HEAD in variables else None,
+        top_logp=None if top_ids is None else jnp.zeros_like(top_ids, jnp.float32),
+    )
+
+
+def _reshaped(tree: Any, shape: tuple[int, ...]) -> Any:
+    """Gives the first two axes of each array this shape."""
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), tree)
 
 
 def _masked(scores: Scores, targets: Targets) -> Scores:
-    masked: Scores = jax.tree.map(lambda x: jnp.where(targets.mask, x, 0), scores)
+    def mask(x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(targets.mask, range(2, x.ndim)), x, 0)
+
+    masked: Scores = jax.tree.map(mask, scores)
     return masked
 
 

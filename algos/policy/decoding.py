@@ -14,9 +14,10 @@ import jax.numpy as jnp
 
 from turnax.algos.policy.block import Caches
 from turnax.algos.policy.compute import ComputeConfig
+from turnax.algos.policy.details import Details
 from turnax.algos.policy.inputs import Inputs, View
 from turnax.algos.policy.matmul import narrowed
-from turnax.algos.policy.sampling import sample
+from turnax.algos.policy.sampling import sample, top_tokens
 from turnax.algos.policy.transformer import Transformer, Variables, is_list
 
 _NOWHERE = 2**31 - 1  # a slot past any cache
@@ -27,6 +28,12 @@ class Weights(NamedTuple):
 
     variables: Variables  # in lists, and with an `lm_head` even if the embeddings are tied
     prefix: Caches | None
+
+
+class Drawn(NamedTuple):
+    token: jax.Array
+    logp: jax.Array
+    details: Details
 
 
 class Blocks(NamedTuple):
@@ -109,9 +116,14 @@ def next_token(
     hidden: jax.Array,
     noise: jax.Array,
     rows: jax.Array | None = None,
-) -> tuple[jax.Array, jax.Array]:
+    top: int = 0,
+) -> Drawn:
     """Draws tokens from the hidden states that `extend` gave, as `sample` describes."""
-    return sample(_decoder(model, weights).logits(hidden), noise, temperature, rows)
+    logits = _decoder(model, weights).logits(hidden)
+    details = top_tokens(logits, temperature, top)
+    if rows is not None:
+        details = {name: x[rows] for name, x in details.items()}
+    return Drawn(*sample(logits, noise, temperature, rows), details)
 
 
 def _decoder(model: Transformer, weights: Weights) -> Transformer:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from turnax.algos.policy import decoding, drafting
 from turnax.algos.policy.block import Caches
+from turnax.algos.policy.sampling import no_top_tokens
 from turnax.algos.policy.sharding import AXIS
 from turnax.algos.policy.transformer import Transformer
 
@@ -21,6 +22,7 @@ class PassShape(NamedTuple):
     blocks: int  # contexts; any more take it in turns
     width: int  # 1 for no draft
     keys: int | None = None  # in a cache of rows, the positions that are read. Block b is row b
+    top: int = 0  # how many of the likeliest tokens are reported with each draw
 
 
 class Prefill(NamedTuple):
@@ -44,6 +46,7 @@ class Sequences(NamedTuple):
     free: Any  # [slots] a pool's unused slots, from `used` on, or None for a cache of rows
     used: jax.Array  # [1]
     passes: jax.Array  # [R] how many each row has been in
+    details: Any = None  # [R, T, ...] of the tokens that this loop has drawn
 
 
 class Sampling(NamedTuple):
@@ -134,22 +137,25 @@ def generate(
 
         offsets = jnp.arange(shape.width)
         drawn_at = x.cached[:, None] + 1 + offsets
-        token, logp = decoding.next_token(
+        drawn = decoding.next_token(
             model,
             weights,
             jnp.repeat(sampling.temperature[leader], shape.width),
             hidden,
             jnp.take_along_axis(sampling.noise, drawn_at, 1, mode="clip").ravel(),
             (block[:, None] * shape.width + offsets).ravel(),
+            shape.top,
         )
-        token, logp = token.reshape(drawn_at.shape), logp.reshape(drawn_at.shape)
-        ends = jnp.isin(token, stop_ids) | (drawn_at >= sampling.last[:, None])
-        follows = (token[:, :-1] == batch.tokens[block, 1:]) & ~ends[:, :-1]
+        drawn = jax.tree.map(lambda x: x.reshape(*drawn_at.shape, *x.shape[1:]), drawn)
+        ends = jnp.isin(drawn.token, stop_ids) | (drawn_at >= sampling.last[:, None])
+        follows = (drawn.token[:, :-1] == batch.tokens[block, 1:]) & ~ends[:, :-1]
         kept = jnp.hstack([block[:, None] < shape.blocks, follows]).cumprod(-1).astype(bool)
-        x = _appended(x, block, kept, token, logp, shape)
+        x = _appended(x, block, kept, drawn, shape)
         x = x._replace(running=x.running & ~(ends & kept).any(-1))
         return count + 1, cache, x, _contexts(x, sampling, shape), kept[:, 0]
 
+    no_details = no_top_tokens(sequences.tokens.shape, shape.top, model.arch.vocab_size)
+    sequences = sequences._replace(details=no_details)
     contexts = _contexts(sequences, sampling, shape)
     start = jnp.int32(0), cache, sequences, contexts, sequences.running
     return jax.lax.while_loop(goes_on, one_pass, start)[1:3]
@@ -213,8 +219,7 @@ def _appended(
     x: Sequences,
     block: jax.Array,
     kept: jax.Array,
-    token: jax.Array,
-    logp: jax.Array,
+    drawn: decoding.Drawn,
     shape: PassShape,
 ) -> Sequences:
     """With the `[R, Q]` tokens that are kept. The slots of rejected drafts stay free."""
@@ -228,8 +233,11 @@ def _appended(
             free=jax.lax.dynamic_update_slice(x.free, used_first, x.used),
         )
     return x._replace(
-        tokens=x.tokens.at[rows, at + 1].set(token),
-        logp=x.logp.at[rows, at + 1].set(logp),
+        tokens=x.tokens.at[rows, at + 1].set(drawn.token),
+        logp=x.logp.at[rows, at + 1].set(drawn.logp),
+        details={
+            name: x.details[name].at[rows, at + 1].set(y) for name, y in drawn.details.items()
+        },
         cached=x.cached + kept.sum(-1),
         used=x.used + is_used.sum(),
         passes=x.passes + kept[:, 0],

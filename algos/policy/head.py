@@ -37,6 +37,20 @@ def token_logprobs(
     return logp[:size], entropy[:size] if trains_entropy else jax.lax.stop_gradient(entropy[:size])
 
 
+def other_logprobs(
+    logp: jax.Array,
+    hidden: jax.Array,
+    unembedding: jax.Array,
+    tokens: jax.Array,
+    others: jax.Array,
+    compute: ComputeConfig,
+) -> jax.Array:
+    """Computes the log-probs of `[M, k]` other tokens, from the `logp` of `tokens`."""
+    ids = jnp.column_stack([tokens, others])
+    logits = matmul("nd,nkd->nk", hidden, unembedding[ids], compute.dtype)
+    return logp[:, None] + logits[:, 1:] - logits[:, :1]
+
+
 def pool_stop_tokens(
     logp: jax.Array,
     hidden: jax.Array,

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from turnax.algos.policy.details import BLANK, TOP_IDS, TOP_LOGP, Details
+
 
 def turn_noise(keys: jax.Array, turns: ArrayLike, tokens: int) -> jax.Array:
     """The `[episodes, tokens]` uniform numbers from which each episode's turn is sampled."""
@@ -34,6 +36,22 @@ def sample(
     within = buckets[rows, bucket]
     place = jnp.where(greedy, within.argmax(-1), _pick(jnp.exp(within), noise)[0])
     return bucket * width + place, within[jnp.arange(len(place)), place] - jnp.log(sums.sum(-1))
+
+
+def top_tokens(logits: jax.Array, temperature: ArrayLike, count: int) -> Details:
+    """Reports the likeliest tokens of each row of `logits`, with log-probs as `sample` has them."""
+    if not count:
+        return {}
+    temperature = jnp.broadcast_to(temperature, len(logits))
+    logp = jax.nn.log_softmax(logits / jnp.where(temperature == 0, 1, temperature)[:, None])
+    top_logp, ids = jax.lax.top_k(logp, min(count, logits.shape[1]))
+    return {TOP_IDS: ids, TOP_LOGP: top_logp}
+
+
+def no_top_tokens(shape: tuple[int, ...], count: int, vocabulary: int) -> Details:
+    """Makes room for what `top_tokens` reports of this many draws."""
+    names = (TOP_IDS, TOP_LOGP) if count else ()
+    return {name: jnp.full((*shape, min(count, vocabulary)), BLANK[name]) for name in names}
 
 
 def _pick(weights: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:

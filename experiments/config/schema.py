@@ -366,10 +366,12 @@ class RLConfig(StageConfig):
     """The weight of an entropy bonus."""
     importance_sampling: Literal["auto"] | StrictBool = "auto"
     """Whether to weight each token for the gap between the sampler and the trainer. `auto` is true
-    in bfloat16 or with a lag.
+    in bfloat16 or with a lag, unless the loss reads the sampler's likeliest tokens.
     """
     importance_cap: Annotated[Number, Field(ge=1)] = 2.0
     """The largest such weight."""
+    top_tokens: Annotated[Size, Field(le=128)] = 8
+    """How many of its likeliest tokens the sampler reports, if the loss reads them."""
     value_coef: NonNegative = 0.5
     """The weight of the critic's loss, if the advantage takes `values`."""
     value_clip: Positive | None = 0.2

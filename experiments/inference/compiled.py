@@ -14,8 +14,10 @@ import numpy as np
 from turnax.algos.packing.equal_rows import first_equal_row
 from turnax.algos.policy import decoding
 from turnax.algos.policy.block import Caches
+from turnax.algos.policy.details import Details
 from turnax.algos.policy.inputs import plain_sequences
 from turnax.algos.policy.kv_pool import stored_like
+from turnax.algos.policy.sampling import no_top_tokens
 from turnax.algos.policy.transformer import Transformer
 from turnax.algos.sizes import next_multiple
 from turnax.experiments.tasks.token_env import PAD
@@ -29,20 +31,25 @@ class Contexts(NamedTuple):
     tokens: jax.Array
     logp: jax.Array
     turn: jax.Array
+    details: Details
     length: jax.Array
     cached: jax.Array
     hidden: jax.Array
     cache: Caches
 
-    def append(self, tokens: jax.Array, logp: Any = 0.0, turn: Any = -1) -> "Contexts":
+    def append(
+        self, tokens: jax.Array, logp: Any = 0.0, turn: Any = -1, details: Details | None = None
+    ) -> "Contexts":
         """Adds each row's tokens other than `PAD`."""
         real = tokens != PAD
         index = jnp.where(real, self.length[:, None] + real.cumsum(-1) - 1, self.tokens.shape[1])
         where = jnp.arange(len(tokens))[:, None], index
+        added = {name: self.details[name].at[where].set(x) for name, x in (details or {}).items()}
         return self._replace(
             tokens=self.tokens.at[where].set(tokens),
             logp=self.logp.at[where].set(logp),
             turn=self.turn.at[where].set(turn),
+            details={**self.details, **added},
             length=self.length + real.sum(-1),
         )
 
@@ -52,11 +59,12 @@ class Contexts(NamedTuple):
         return self.append(jnp.where(fits[:, None], tokens, PAD)), fits
 
 
-def empty_contexts(model: Transformer, rows: int, width: int) -> Contexts:
+def empty_contexts(model: Transformer, rows: int, width: int, top: int) -> Contexts:
     return Contexts(
         tokens=jnp.zeros((rows, width), jnp.int32),
         logp=jnp.zeros((rows, width), jnp.float32),
         turn=jnp.full((rows, width), -1, jnp.int32),
+        details=no_top_tokens((rows, width), top, model.arch.vocab_size),
         length=jnp.zeros(rows, jnp.int32),
         cached=jnp.zeros(rows, jnp.int32),
         hidden=jnp.zeros((rows, model.arch.width), jnp.float32),
@@ -71,13 +79,14 @@ class CompiledDecoder(NamedTuple):
     stop_ids: np.ndarray
     block: int  # tokens of each row in one pass of prefill
     contexts_at_once: int  # in one pass over whole contexts
+    top: int = 0  # how many of the likeliest tokens are reported with each draw
 
     def restart(self, tokens: jax.Array, live: jax.Array, width: int) -> tuple[Contexts, jax.Array]:
         """Makes new contexts of these tokens, and says which leave room for an answer.
 
         Only those of live rows are computed, and equal ones once.
         """
-        contexts, fits = empty_contexts(self.model, len(tokens), width).observe(tokens)
+        contexts, fits = empty_contexts(self.model, len(tokens), width, self.top).observe(tokens)
         is_wanted = live & fits
         longest = min(tokens.shape[1], width)
         if longest > _LONGEST_DENSE_ROW:
@@ -110,9 +119,10 @@ class CompiledDecoder(NamedTuple):
         def decode(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             i, contexts, running, sampled = carry
             contexts = self._forward(contexts, running, 1)
-            token, logp = next_token(contexts.hidden, noise[:, i])
+            token, logp, details = next_token(contexts.hidden, noise[:, i], top=self.top)
             token = jnp.where(running, token, PAD)
-            contexts = contexts.append(token[:, None], logp[:, None], turn)
+            details = {name: x[:, None] for name, x in details.items()}
+            contexts = contexts.append(token[:, None], logp[:, None], turn, details)
             has_room = (contexts.length < contexts.tokens.shape[1]) & (i + 1 < noise.shape[1])
             running &= has_room & ~jnp.isin(token, self.stop_ids)
             return i + 1, contexts, running, sampled.at[:, i].set(token)

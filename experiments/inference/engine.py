@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from turnax.algos.policy.details import Details
 from turnax.algos.policy.generation import Sampling, Sequences, Until
 from turnax.algos.policy.sampling import turn_noise
 from turnax.algos.policy.transformer import Transformer, Variables
@@ -27,7 +28,7 @@ _NO_LIMIT = 2**30
 
 @dataclasses.dataclass(eq=False)
 class GenerationRequest:
-    """How to sample one turn. The engine fills in `tokens` and `logp`."""
+    """How to sample one turn. The engine fills in `tokens`, `logp` and `details`."""
 
     max_tokens: int
     temperature: float
@@ -35,6 +36,9 @@ class GenerationRequest:
     should_stop: Callable[[list[int]], bool] | None = None
     tokens: list[int] = dataclasses.field(default_factory=list)
     logp: list[float] = dataclasses.field(default_factory=list)
+    top_tokens: int = 0  # how many of the likeliest to report with each token
+    # Each array's last entry is about the turn's last token.
+    details: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 class Engine:
@@ -94,8 +98,9 @@ class Engine:
         acceptance = self._drafter.acceptance if self._drafter else 0.0
         longest = int(cache.length[rows].max())
         shape, *contexts = self.runner.shapes.for_decoding(self._contexts(), longest, acceptance)
+        top = max(request.top_tokens for request in self.running.values())
         x: Any = self.runner.generate(
-            shape, *self._inputs(stop_ids, stragglers, max_passes, *contexts)
+            shape._replace(top=top), *self._inputs(stop_ids, stragglers, max_passes, *contexts)
         )
         cache.tokens[rows] = x.tokens[rows]
         cache.slots[rows] = x.slots[rows]
@@ -110,6 +115,8 @@ class Engine:
             request = self.running[row]
             new = row, slice(starts[row], ends[row])
             count, stopped = _extend(request, x.tokens[new].tolist(), x.logp[new].tolist())
+            if request.top_tokens:
+                _add_top_tokens(request, {name: y[new][:count] for name, y in x.details.items()})
             counts.append(count)
             self._unread[row] = request.tokens[-1:] if count else self._unread[row][-1:]
             if stopped or not x.running[row]:
@@ -177,6 +184,12 @@ def _extend(request: GenerationRequest, tokens: list[int], logp: list[float]) ->
         if request.should_stop and request.should_stop(request.tokens):
             return i + 1, True
     return len(tokens), False
+
+
+def _add_top_tokens(request: GenerationRequest, details: Details) -> None:
+    for name, new in details.items():
+        own = new[:, : request.top_tokens]
+        request.details[name] = np.concatenate([request.details.get(name, own[:0]), own])
 
 
 def draw_noise(keys: np.ndarray, turns: np.ndarray, tokens: int) -> np.ndarray:

@@ -10,7 +10,6 @@ from jax.sharding import NamedSharding
 
 from turnax.algos.batch import Rows
 from turnax.algos.learner import Field
-from turnax.algos.objectives import Targets
 from turnax.algos.policy.sharding import AXIS
 from turnax.algos.policy.transformer import Transformer, Variables
 from turnax.algos.update import UpdateBatch, pad_micro_batches, score
@@ -58,7 +57,7 @@ class Scorer:
         A token among `stop_ids` gets the log of the total probability of them all.
         """
         batch = self.batch(
-            rows._replace(targets=Targets(rows.targets.turn)), temperature, rows_per_example
+            rows._replace(targets=rows.targets.for_scoring()), temperature, rows_per_example
         )
         if stop_ids:
             on_each_device: Any = np.array([sorted(stop_ids)] * len(batch.prefix), np.int32)

@@ -95,8 +95,9 @@ class CompiledRollouts:
         # Each device leaves its loop in its own time, so they cannot share the weights.
         weights = gathered(variables)
         settings = np.float32(request.temperature), np.int32(request.step)
+        loop = self.loop.replace(top_tokens=request.top_tokens)
         results = [
-            _pmapped(self._devices)(self.loop, weights, _take(starts, index), *settings)
+            _pmapped(self._devices)(loop, weights, _take(starts, index), *settings)
             for index in places.reshape(-1, devices, wave)
         ]
         played: Played = jax.tree.map(
@@ -117,10 +118,13 @@ class CompiledRollouts:
         seeds = repeat(request.env_seeds())
         return Starts(jax.tree.map(repeat, tasks), seeds, request.keys().reshape(-1, 2))
 
-    def for_steps(self, group_size: int, temperature: float, with_states: bool) -> GroupRollout:
+    def for_steps(
+        self, group_size: int, temperature: float, with_states: bool, top_tokens: int = 0
+    ) -> GroupRollout:
         pool = self.loop.env.tasks("train", self._spec.task_ids["train"])
         sizes = group_size, self._episodes_at_once
-        return GroupRollout(self.loop, pool, float(temperature), *sizes, with_states)
+        loop = self.loop.replace(top_tokens=top_tokens)
+        return GroupRollout(loop, pool, float(temperature), *sizes, with_states)
 
     def check(self, rewards: np.ndarray) -> None:
         if not np.isfinite(rewards).all():

@@ -38,9 +38,10 @@ class Starts(NamedTuple):
 class Played(NamedTuple):
     """Each has a first axis of episodes. They know nothing of their groups."""
 
-    tokens: Any  # [R, T], like the next two
+    tokens: Any  # [R, T], like the next three
     logp: Any
     turn: Any
+    details: Any
     length: Any  # [R]
     rewards: Any  # [turns]
     observations: Any  # [turns, W] with which each turn began, and only `PAD` after the end
@@ -51,6 +52,7 @@ class Played(NamedTuple):
 
     def as_trajectory(self, prefix: Any, tasks: Any, group_size: int, states: Any) -> Trajectory:
         tokens, logp, turn = (x.reshape(len(x), -1) for x in (self.tokens, self.logp, self.turn))
+        details = {name: x.reshape(*tokens.shape, -1) for name, x in self.details.items()}
         return Trajectory(
             prefix=prefix,
             tokens=tokens,
@@ -66,6 +68,7 @@ class Played(NamedTuple):
             truncated_turns=self.truncated_turns,
             metrics=self.metrics,
             states=states,
+            details=details or None,
         )
 
 
@@ -84,12 +87,13 @@ class EpisodeLoop(struct.PyTreeNode):
     contexts_at_once: int = struct.field(pytree_node=False)
     env: TokenEnv
     template: TemplateTokens
+    top_tokens: int = struct.field(pytree_node=False, default=0)  # to report with each draw
 
     def play(self, variables: Variables, starts: Starts, temperature: Any, step: Any) -> Played:
         """Plays an episode from each start. `step` is the RL step, which a reward may read."""
         env, limits, count = self.env, self.limits, len(starts.keys)
         weights = decoding.prepare(self.model, variables, jnp.asarray(self.template.prefix))
-        sizes = env.usual_reply, self.contexts_at_once
+        sizes = env.usual_reply, self.contexts_at_once, self.top_tokens
         decoder = CompiledDecoder(self.model, weights, temperature, self.template.stops, *sizes)
 
         episodes, prompt = jax.vmap(env.reset, (0, 0, None))(starts.tasks, starts.seeds, step)
@@ -105,6 +109,7 @@ class EpisodeLoop(struct.PyTreeNode):
             tokens=jnp.zeros(rows, jnp.int32),
             logp=jnp.zeros(rows),
             turn=jnp.full(rows, -1),
+            details=sampling.no_top_tokens(rows, self.top_tokens, self.model.arch.vocab_size),
             length=jnp.zeros(rows[:2], jnp.int32),
             rewards=jnp.zeros((count, limits.max_turns)),
             observations=jnp.full((count, limits.max_turns, observation_size), PAD),
@@ -183,13 +188,12 @@ def number_states(observations: jax.Array, group_size: int) -> jax.Array:
 
 
 def _with_row(played: Played, row: jax.Array, contexts: Contexts, live: jax.Array) -> Played:
-    def updated(name: str) -> jax.Array:
-        rows = getattr(played, name)
-        return jnp.asarray(
-            rows.at[:, row].set(jax.vmap(_choose)(live, getattr(contexts, name), rows[:, row]))
-        )
+    def updated(rows: jax.Array, new: jax.Array) -> jax.Array:
+        return rows.at[:, row].set(jax.vmap(_choose)(live, new, rows[:, row]))
 
-    return played._replace(**{name: updated(name) for name in ("tokens", "logp", "turn", "length")})
+    names = "tokens", "logp", "turn", "details", "length"
+    old, new = ({name: getattr(x, name) for name in names} for x in (played, contexts))
+    return played._replace(**jax.tree.map(updated, old, new))
 
 
 def _from_the_left(tokens: jax.Array, size: int) -> jax.Array:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
+from turnax.algos.policy.details import BLANK, Details, last_entries
 from turnax.algos.sizes import power_of_two
 from turnax.algos.trajectory import End, Trajectory
 from turnax.experiments.core import hosts
@@ -116,7 +117,22 @@ def to_trajectory(
         metrics=metric_columns(episodes),
         states=number_states([e.states for e in episodes], request, limits.max_turns),
         has_verdict=None if has_verdict.all() else has_verdict,
+        details=_details(episodes, shape, len(prefix)),
     )
+
+
+def _details(episodes: Sequence[Episode], shape: tuple[int, ...], prefix: int) -> Details | None:
+    """Lays what the sampler reported out as the tokens are."""
+    arrays: dict[str, np.ndarray] = {}
+    rows = [(i, j, row) for i, episode in enumerate(episodes) for j, row in enumerate(episode.rows)]
+    for i, j, row in rows:
+        for length, details in row.details.items():
+            end = length - prefix
+            for name, x in last_entries(details, end).items():
+                if name not in arrays:
+                    arrays[name] = np.full((*shape, *x.shape[1:]), BLANK[name])
+                arrays[name][i, j, end - len(x) : end] = x
+    return {name: x.reshape(len(x), -1, *x.shape[3:]) for name, x in arrays.items()} or None
 
 
 def number_states(

@@ -98,7 +98,10 @@ class _Scheduler:
     def _decode(self) -> None:
         """Samples for a while, and starts the tools of the turns that have ended."""
         finished = self._engine.step(self._rollouts.tokenized.chat.stop_ids, self._stragglers)
-        actions = {row: self._runners[row].action(x.tokens, x.logp) for row, x in finished.items()}
+        actions = {
+            row: self._runners[row].action(x.tokens, x.logp, x.details)
+            for row, x in finished.items()
+        }
         for row, action in actions.items():  # in one burst, since each wakes a thread
             self._waiting[row] = self._runners[row].start_step(action)
 
@@ -152,4 +155,5 @@ class _Scheduler:
         noise = draw_noise(self._keys[self._index], turns, self._rollouts.limits.turn_tokens)
         for row, runner in runners.items():
             turn = GenerationRequest(runner.turn_tokens, self._request.temperature)
+            turn.top_tokens = self._request.top_tokens
             self._engine.add(row, turn, runner.context, noise[row])

@@ -163,6 +163,7 @@ class RecordedRollouts:
                     max_turns=self.limits.max_turns,
                     temperature=request.temperature,
                     sampling_key=key,
+                    top_tokens=request.top_tokens,
                 )
                 await self._run_episode(recorder, start, is_replay)
                 return recorder

@@ -29,6 +29,7 @@ class RolloutRequest:
     policy_version: str | None = None  # such as rl-3, for the weights after that step
     is_evaluation: bool = False
     with_states: bool = False
+    top_tokens: int = 0  # how many of the likeliest to report with each sampled token
     may_all_fail: bool = False  # report no errors, since proposed tasks may be invalid
     task_overrides: Sequence[Any] = ()  # if any, for each group its `Start.task_override`
     fixed_starts: Sequence[Start] = ()  # if any, where the groups begin, in place of fresh starts

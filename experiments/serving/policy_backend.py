@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from starlette.responses import Response, StreamingResponse
 
+from turnax.algos.policy.details import last_entries
 from turnax.algos.trajectory import End
 from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import UserError
@@ -60,7 +61,9 @@ class PolicyBackend:
             )
             message, has_all_calls = replies.as_message(text, query)
             sampled, logp = generation.tokens, generation.logp
-            tokens = Tokens(context[len(before) :].tolist(), sampled, logp, generation.temperature)
+            prompt = context[len(before) :].tolist()
+            details = last_entries(generation.details, len(prompt) + len(sampled))
+            tokens = Tokens(prompt, sampled, logp, generation.temperature, details)
             truncated = not stop and not self._chat.ends_turn(generation.tokens)
             if truncated and recorder.temperature is not None:
                 self._note_harness_limit(query, len(sampled))
@@ -155,6 +158,7 @@ class PolicyBackend:
         room = min(query.max_tokens or room, room)
         temperature = temperature if temperature > 1e-5 else 0.0  # or logits would overflow
         about: dict[str, Any] = {"owner": recorder, "context": context, "shared": shared}
+        about["top_tokens"] = recorder.top_tokens
         return AsyncRequest(room, temperature, should_stop, key=key, turn=number, **about)
 
     def _overflow(self, tokens: int) -> ApiError:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from turnax.algos.policy.details import Details
 from turnax.algos.trajectory import End
 from turnax.envs.turns import split_reasoning
 from turnax.experiments.data.conversations import Conversation, untrained
@@ -33,6 +34,7 @@ class Tokens(NamedTuple):
     sampled: list[int]
     logp: list[float]
     temperature: float
+    details: Details | None = None  # as in a `GenerationRequest`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,6 +80,7 @@ class Recorder:
     # A training run fixes how turns are sampled, whatever the requests ask for.
     temperature: float | None = None
     sampling_key: np.ndarray | None = None
+    top_tokens: int = 0
 
     def __post_init__(self) -> None:
         self.id, self.key = secrets.token_hex(16), KEY_START + secrets.token_hex(16)
@@ -176,7 +179,7 @@ def _row(path: Sequence[tuple[int, Turn]]) -> EpisodeRow:
         messages.append(turn.reply if number >= 0 else untrained(turn.reply))
         if tokens := turn.tokens:
             row.append(tokens.prompt)
-            row.append(tokens.sampled, tokens.logp if number >= 0 else (), number)
+            row.append(tokens.sampled, tokens.logp if number >= 0 else (), number, tokens.details)
     return row
 
 

@@ -56,7 +56,7 @@ from turnax.experiments.tasks.tokenized import (
 )
 from turnax.experiments.training.learner import HostLearner
 from turnax.experiments.training.optimizer import optimizer_of, state_shapes
-from turnax.experiments.training.parts import policy_objective, preference_objective
+from turnax.experiments.training.parts import blank_details, policy_objective, preference_objective
 
 FORMAT_VERSION = 1
 _STATE = "weights", "optimizer", "reference", "other_models", "runtime"
@@ -264,7 +264,7 @@ def _update_parts(
         has_reference |= config.rl.kl_coef > 0 or loss.takes("ref_logp")
         count = config.rl.tasks * config.rl.group_size // config.rl.minibatches
         keys = "rl.tasks × rl.group_size / rl.minibatches"
-        targets = [name for name in Targets._fields[1:] if name != "monitored"]
+        targets = [name for name in Targets._fields[1:] if name not in ("monitored", "details")]
         if find_part("rl", "advantage", config.algo.advantage).takes("values"):
             head = place(
                 _abstract(init_value_head(learner.model.arch)), learner.devices, config.shard
@@ -273,7 +273,8 @@ def _update_parts(
         raise UserError(f"{learner.num_devices} devices do not divide a batch of {count} ({keys})")
     tokens = np.zeros((count, limits.max_tokens), np.int32)
     zeros = dict.fromkeys(targets, tokens.astype(np.float32))
-    rows = trained_rows(prefix, tokens, tokens - 1, **zeros)
+    details = blank_details(config, learner.model.arch, tokens.shape) if stage == "rl" else None
+    rows = trained_rows(prefix, tokens, tokens - 1, details=details, **zeros)
     trained = state.trained | head
     optimizer = optimizer_of(config, stage, learning_rate=1.0)
     opt_state = place(state_shapes(optimizer, trained), learner.devices, config.shard)

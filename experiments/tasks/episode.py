@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from turnax.algos.policy.details import Details, last_entries
 from turnax.algos.trajectory import End
 from turnax.experiments.data.conversations import Conversation
 from turnax.experiments.models.model import Model
@@ -45,6 +46,7 @@ class Action(NamedTuple):
     logp: Sequence[float] = ()
     out_of_room: bool = False  # it reached the limit on its context, and not only that on a turn
     opened: str = ""  # the `<think>` that `text` begins with, where the task's prompt wrote it
+    details: Details | None = None  # as in a `GenerationRequest`
 
 
 @dataclasses.dataclass
@@ -55,11 +57,22 @@ class EpisodeRow:
     tokens: list[int] = dataclasses.field(default_factory=list)
     logp: list[float] = dataclasses.field(default_factory=list)
     turn: list[int] = dataclasses.field(default_factory=list)  # −1 where a token is not trained
+    # What the sampler reported, by the length of the row after the last token that it describes.
+    details: dict[int, Details] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
-    def append(self, tokens: Sequence[int], logp: Sequence[float] = (), turn: int = -1) -> None:
+    def append(
+        self,
+        tokens: Sequence[int],
+        logp: Sequence[float] = (),
+        turn: int = -1,
+        details: Details | None = None,
+    ) -> None:
         self.tokens += tokens
         self.logp += logp or [0.0] * len(tokens)
         self.turn += [turn] * len(tokens)
+        if details:
+            new = len(self.tokens) - max(self.details, default=0)
+            self.details[len(self.tokens)] = last_entries(details, new)
 
     def tokens_of(self, turn: int) -> tuple[int, ...]:
         return tuple(token for token, t in zip(self.tokens, self.turn, strict=True) if t == turn)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from turnax.algos.policy.details import Details
 from turnax.envs.turns import END_THINK, THINK
 from turnax.experiments.models.template import Message
 from turnax.experiments.tasks.episode import Action, Start
@@ -41,7 +42,9 @@ class TokenRunner(EnvRunner):
         """How many tokens the next turn may have."""
         return min(self._limits.turn_tokens, self._room)
 
-    def action(self, tokens: Sequence[int], logp: Sequence[float] = ()) -> Action:
+    def action(
+        self, tokens: Sequence[int], logp: Sequence[float] = (), details: Details | None = None
+    ) -> Action:
         """A turn that was cut short is sent to the environment as far as it got.
 
         Of a turn that the prompt began, the environment gets what was sampled, as in TRL. If the
@@ -56,7 +59,8 @@ class TokenRunner(EnvRunner):
             text = self._chat.decode(tokens, context)
         truncated = not self._chat.ends_turn(tokens)
         out_of_room = len(tokens) >= self._room
-        return Action(text, len(context), len(tokens), truncated, tokens, logp, out_of_room, opened)
+        counts = len(context), len(tokens)
+        return Action(text, *counts, truncated, tokens, logp, out_of_room, opened, details)
 
     def _open_reasoning(self) -> str:
         """Returns the tag if the prompt ends inside the agent's reasoning."""
@@ -87,7 +91,7 @@ class TokenRunner(EnvRunner):
 
     def _finish_step(self, action: Action, wait: Callable[[], Any]) -> None:
         row, tools = self.episode.rows[-1], self.tools
-        row.append(action.tokens, action.logp, len(self.episode.rewards))
+        row.append(action.tokens, action.logp, len(self.episode.rewards), action.details)
         super()._finish_step(action, wait)
         if self.episode.error is None:
             exchange = self._exchanges[-1]

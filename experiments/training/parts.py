@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from turnax.algos.algorithms import INPUTS, TOKENWISE_LOSSES, TOKENWISE_REDUCTIONS
+from turnax.algos.algorithms import INPUTS, TOKENWISE_LOSSES, TOKENWISE_REDUCTIONS, TOP_INPUTS
 from turnax.algos.arrays import jit_to_host
 from turnax.algos.credit import Figures
 from turnax.algos.objectives import PolicyGradient, Preference
+from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.details import BLANK, TOP_IDS, TOP_LOGP, Details
 from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.parts import Part, find_part
 from turnax.experiments.config.schema import AlgoConfig, Config
@@ -80,6 +82,20 @@ def as_figures(part: Part, metrics: Mapping[str, Any]) -> Figures:
     return {f"{part.kind}/{name}": (np.asarray(x, np.float64), None) for name, x in metrics.items()}
 
 
+def top_tokens_of(config: Config) -> int:
+    """Says how many of its likeliest tokens the sampler must report for the config's loss."""
+    reads_them = find_part("rl", "loss", config.algo.loss).takes(*TOP_INPUTS)
+    return config.rl.top_tokens if reads_them else 0
+
+
+def blank_details(config: Config, arch: Architecture, shape: tuple[int, ...]) -> Details | None:
+    """Makes arrays like those that the sampler would report for an RL batch of this shape."""
+    sizes: dict[str, tuple[int, ...]] = {}
+    if top := min(top_tokens_of(config), arch.vocab_size):
+        sizes = {TOP_IDS: (top,), TOP_LOGP: (top,)}
+    return {name: np.full((*shape, *size), BLANK[name]) for name, size in sizes.items()} or None
+
+
 def policy_objective(config: Config, limits: Limits, precision: str) -> tuple[PolicyGradient, Part]:
     """Also gives the part that is its loss."""
     algo, rl, options = config.algo, config.rl, with_secrets(config.algo.options, "algo")
@@ -94,7 +110,8 @@ def policy_objective(config: Config, limits: Limits, precision: str) -> tuple[Po
     if reduction.is_plugin:
         _check_reduction(reduction, bind(reduction, options))
     # In float32 the sampler and the trainer agree to about 1e-6, which leaves nothing to correct.
-    has_gap = precision != "float32" or rl.lag > 0
+    # A loss that reads the sampler's likeliest tokens corrects for the gap by itself.
+    has_gap = (precision != "float32" or rl.lag > 0) and not loss.takes(*TOP_INPUTS)
     corrects = has_gap if rl.importance_sampling == "auto" else rl.importance_sampling
     objective = PolicyGradient(
         token_loss=bind(loss, options),
@@ -136,6 +153,8 @@ def _check_loss(part: Part, loss: Callable[..., Any]) -> None:
     mask, logp = _SAMPLE > -0.5, -np.abs(_SAMPLE)
     inputs = dict.fromkeys(INPUTS["rl"]["loss"], 0.9 * logp) | {"logp": logp, "entropy": -logp}
     inputs |= {"advantages": _SAMPLE[::-1], "mask": mask, "turn": np.where(mask, 0, -1)}
+    top_logp = logp[..., None] - np.float32([1, 2])
+    inputs |= {"top_logp": top_logp, "sampler_top_logp": 1.1 * top_logp}
     with calling(part, "an array with the shape of logp"):
         whole, metrics = compiled_call(loss, **inputs)
         require_shape(whole, logp.shape)

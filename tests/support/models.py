@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from turnax.algos.policy.architecture import Architecture, BlockSpec
 from turnax.algos.policy.attention import AttentionSpec
 from turnax.algos.policy.compute import ComputeConfig
+from turnax.algos.policy.generation import PassShape
 from turnax.algos.policy.initialization import weight_shapes
 from turnax.algos.policy.mlp import MLPSpec
 from turnax.algos.policy.transformer import Transformer
@@ -161,7 +162,7 @@ class ScriptedRunner:
     def __init__(self, cache, script):
         self.cache, self.script, self.turns = cache, script, {}
         self.open = self.close = lambda *_: None
-        self.shapes = types.SimpleNamespace(for_decoding=lambda *_: (None, 0, 0))
+        self.shapes = types.SimpleNamespace(for_decoding=lambda *_: (PassShape(1, 1), 0, 0))
 
     def prefill(self, new):
         self.cache.allocate(new, 8)

@@ -22,7 +22,7 @@ from turnax.experiments.studies.h100.target import MEMORY, h100_devices
 from turnax.experiments.tasks.tokenized import Limits
 from turnax.experiments.training.learner import HostLearner
 from turnax.experiments.training.optimizer import optimizer_of, state_shapes
-from turnax.experiments.training.parts import policy_objective
+from turnax.experiments.training.parts import blank_details, policy_objective
 
 
 class Programs(NamedTuple):
@@ -62,7 +62,8 @@ def lower_programs(
     targets = dict.fromkeys(["advantages", "old_logp", "sampler_logp"], zeros)
     objective, _ = policy_objective(config, Limits(1, tokens, tokens), compute.dtype)
     optimizer = optimizer_of(config, "rl", learning_rate=1.0)
-    batch = trained_rows(prefix, blank, blank - 1, **targets)
+    details = blank_details(config, arch, blank.shape)
+    batch = trained_rows(prefix, blank, blank - 1, details=details, **targets)
     update = learner.lowered(state, batch, objective, optimizer)
     sizes = engine.cache.rows_per_device, tokens, learner.micro_batch_tokens
     return Programs(model, *sizes, sampler["prefill"], sampler["decoding"], update)

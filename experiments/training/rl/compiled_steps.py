@@ -22,6 +22,7 @@ from turnax.experiments.core.errors import UserError
 from turnax.experiments.models.memory import tokens_that_fit
 from turnax.experiments.rollout.compiled import CompiledRollouts
 from turnax.experiments.training.optimizer import StageOptimizer
+from turnax.experiments.training.parts import top_tokens_of
 from turnax.experiments.training.player import Player
 from turnax.experiments.training.rl.groups import run_key
 
@@ -146,9 +147,9 @@ def open_compiled_steps(
         targets_per_row=min(limits.most_sampled_in_a_row, limits.max_tokens - 1),
         copies=_EQUAL_ROWS,
     )
-    with_states = "states" in advantage.settings.inputs
+    reported = "states" in advantage.settings.inputs, top_tokens_of(config)
     parts = on_host.replace(
-        roll_out=player.compiled.for_steps(rl.group_size, rl.temperature, with_states),
+        roll_out=player.compiled.for_steps(rl.group_size, rl.temperature, *reported),
         advantage=advantage,
         learner=CompiledLearner(model, packing),
     )

@@ -14,6 +14,7 @@ from turnax.experiments.config.parts import Part
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.rollout.request import RolloutRequest, named_key
+from turnax.experiments.training.parts import top_tokens_of
 from turnax.experiments.training.player import Player
 from turnax.experiments.training.rl.verdicts import VerdictCheck
 
@@ -33,6 +34,7 @@ class GroupPlayer:
         self.player = player
         self._rl = config.rl
         self._with_states = advantage.takes("states")
+        self._top_tokens = top_tokens_of(config)
         self._check_verdicts = VerdictCheck(config, player.source)
 
     def __call__(self, state: RLState, tasks: ArrayLike, key: jax.Array) -> Trajectory:
@@ -63,6 +65,7 @@ class GroupPlayer:
             step=int(state.step),
             policy_version=f"rl-{state.step - 1}",
             with_states=self._with_states,
+            top_tokens=self._top_tokens,
             may_all_fail=bool(proposals),
             task_overrides=proposals or [replaced.get(task) for task in tasks.tolist()],
         )
