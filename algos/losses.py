@@ -19,6 +19,7 @@ KLEstimator = Literal["k1", "k2", "k3"]
 
 _MAX_LOG_RATIO = 20.0
 _MAX_LOG_ROW_RATIO = 10.0
+_LEAST_PROBABILITY = 1e-37  # that is divided by
 
 
 def clipped_loss(
@@ -134,7 +135,7 @@ def centered_loss(
     """
 
     def is_kept(trainers: ArrayLike, samplers: ArrayLike) -> jax.Array:
-        ratio = jnp.divide(trainers, jnp.maximum(samplers, jnp.finfo(jnp.float32).tiny))
+        ratio = jnp.divide(trainers, jnp.maximum(samplers, _LEAST_PROBABILITY))
         return ratio == jnp.clip(ratio, weight_min, weight_max)
 
     ratio = stop_gradient(importance_ratio(logp, sampler_logp))

@@ -19,7 +19,7 @@ from turnax.algos.objectives import Measurements, Objective, Targets
 from turnax.algos.optimizers import Optimizer, was_skipped
 from turnax.algos.packing.packed import Packed
 from turnax.algos.policy.block import Caches
-from turnax.algos.policy.details import TOP_IDS, Details
+from turnax.algos.policy.details import ROUTES, TOP_IDS, Details
 from turnax.algos.policy.rounding import rounded_copies
 from turnax.algos.policy.sharding import AXIS
 from turnax.algos.policy.transformer import Transformer, Variables
@@ -219,6 +219,8 @@ def _measure(objective: Objective, batch: UpdateBatch, scores: Scores) -> Metric
     targets = batch.targets._replace(turn=turn)
     scores = batch.by_episode(scores)
     measured = objective.measure(_masked(scores, targets), targets)
+    if scores.rerouted is not None:
+        measured["rerouted_frac"] = scores.rerouted, targets.mask
     return _reduce(measured | {"entropy": (scores.entropy, targets.mask)})
 
 
@@ -254,6 +256,7 @@ def _no_scores(batch: UpdateBatch, variables: Variables) -> Scores:
         entropy=zeros,
         value=zeros if VALUE_HEAD in variables else None,
         top_logp=None if top_ids is None else jnp.zeros_like(top_ids, jnp.float32),
+        rerouted=zeros if ROUTES in batch.details else None,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from turnax.envs import strict_json
 from turnax.envs.turns import ANSWER, END_ANSWER, final_output, parse_turn
+from turnax.envs.xml_calls import Schemas
 
 ERRORS = "not a JSON tool call or answer", "unknown tool", "bad arguments"
 MALFORMED, UNKNOWN_TOOL, BAD_ARGUMENTS = range(3)
@@ -30,9 +31,9 @@ class FinalOutput(NamedTuple):
     chatter: str
 
 
-def read_message(message: str) -> ToolRequest | FinalOutput:
+def read_message(message: str, schemas: Schemas = ()) -> ToolRequest | FinalOutput:
     """One call, in any form that `parse_turn` reads, or one `<final_output>` block."""
-    turn = parse_turn(message)
+    turn = parse_turn(message, schemas=schemas)
     if len(turn.calls) == 1:
         name, arguments, other_keys = turn.calls[0]
         invented = json.dumps(other_keys, ensure_ascii=False) if other_keys else ""

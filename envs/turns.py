@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from turnax.envs import strict_json
+from turnax.envs.xml_calls import FUNCTION, Schemas, read_function
 
 THINK, END_THINK = "<think>", "</think>"
 ANSWER, END_ANSWER = "<final_output>", "</final_output>"
@@ -17,7 +18,9 @@ BLANKS = " \t\n\r"  # JSON's white space, which is less than Python's
 
 _CALL, _END_CALL, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 _TOOL_CALLS = "[TOOL_CALLS]"  # Mistral's, before a list whose calls may each have an id
-_TAGS = END_THINK, ANSWER, _CALL, _PYTHON_TAG, _TOOL_CALLS
+GRANITE_CALLS = "<|tool_call|>"  # Granite 3's, before a list
+CALL_TAGS = _CALL, _PYTHON_TAG, _TOOL_CALLS, GRANITE_CALLS
+_TAGS = END_THINK, ANSWER, *CALL_TAGS
 _START = re.compile("|".join([*map(re.escape, _TAGS), r'^[ \t]*(?=(?:\[\s*)?\{\s*")']), re.M)
 _END = re.compile(r"<\|eo[mt]_id\|>\s*\Z")
 _MENTION = re.compile(
@@ -54,18 +57,23 @@ class _Span(NamedTuple):
 
 
 def parse_turn(
-    text: str, tools: Collection[str] | None = None, *, may_be_opened: bool = True
+    text: str,
+    tools: Collection[str] | None = None,
+    *,
+    may_be_opened: bool = True,
+    schemas: Schemas = (),
 ) -> ParsedTurn:
-    """Reads `<tool_call>` blocks, Llama 3's or Mistral's calls, or else JSON. It never raises.
+    """Reads `<tool_call>` blocks, another family's tagged calls, or else JSON. It never raises.
 
     Given the names of `tools`, only a well-formed call of one of them counts. What is not a call
     stays in the content, and nothing inside the reasoning is a call. `may_be_opened` says that
-    the chat template may have written `<think>`, so that the turn holds only `</think>`.
+    the chat template may have written `<think>`, so that the turn holds only `</think>`. The
+    tools' `schemas` give the arguments of a call in XML their types. Without one, they are text.
     """
     thought, rest = split_reasoning(_END.sub("", text), may_be_opened=may_be_opened)
     spans = [
         span
-        for span in _spans(rest)
+        for span in _spans(rest, schemas)
         if span.tag == ANSWER or (span.calls and all(_fits(call, tools) for call in span.calls))
     ]
     if any(span.tag for span in spans):
@@ -104,7 +112,7 @@ def final_output(content: str) -> tuple[str, str] | None:
     return None
 
 
-def _spans(text: str) -> Iterator[_Span]:
+def _spans(text: str, schemas: Schemas = ()) -> Iterator[_Span]:
     """A tag inside a JSON string is text, so the scan steps over each value that it reads."""
     at, failures = 0, collections.Counter[str]()
     while match := _START.search(text, at):
@@ -112,17 +120,22 @@ def _spans(text: str) -> Iterator[_Span]:
         at = max(match.end(), match.start() + 1)
         if failures[tag] < _MOST_FAILURES:
             try:
-                at, calls = _read(tag, text, match.end())
+                at, calls = _read(tag, text, match.end(), schemas)
             except ValueError:
                 failures[tag] += 1
             else:
                 yield _Span(tag, match.start(), at, calls)
 
 
-def _read(tag: str, text: str, at: int) -> tuple[int, tuple[ParsedCall, ...]]:
+def _read(tag: str, text: str, at: int, schemas: Schemas) -> tuple[int, tuple[ParsedCall, ...]]:
     """Where what the tag opens ends, and its calls. It raises `ValueError` if that is broken."""
     if tag == END_THINK:
         return at, ()
+    if tag == _CALL and FUNCTION.match(text, at):
+        name, typed, end = read_function(text, at, schemas)
+        if not text.startswith(_END_CALL, end):
+            raise ValueError(f"expected {_END_CALL}")
+        return end + len(_END_CALL), (ParsedCall(name, typed, {}),)
     if tag == _CALL:
         value, end = _json_then(_END_CALL, text, at)
         return end, _calls([value])

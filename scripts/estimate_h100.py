@@ -1,10 +1,11 @@
-"""Compiles a 1.5B model's programs for an H100, and prints their counts and speed on paper.
+"""Compiles three models' programs for an H100, and prints their counts and speed on paper.
 
     make h100-report
 
 That installs the CUDA plug-in and sets its variables. No GPU is needed.
 """
 
+import dataclasses
 import json
 from typing import Any
 
@@ -15,7 +16,7 @@ from turnax.experiments.models.hf_config import read_architecture
 from turnax.experiments.runs.folder import commit
 from turnax.experiments.studies.benchmark.workloads import WORKLOADS
 from turnax.experiments.studies.h100 import estimate
-from turnax.experiments.studies.h100.programs import lower_programs
+from turnax.experiments.studies.h100.programs import Programs, lower_programs
 
 CONFIG = {
     "env": "game",
@@ -24,14 +25,52 @@ CONFIG = {
     "rl": {"tasks": 16, "group_size": 8},
     "rollout": {"max_tokens": 4096},
 }
+# The sizes of two larger models, and how each is trained.
+LARGER: dict[str, tuple[dict[str, Any], list[str]]] = {
+    "Qwen3-30B-A3B": (
+        {
+            "model_type": "qwen3_moe",
+            "vocab_size": 151_936,
+            "hidden_size": 2048,
+            "num_hidden_layers": 48,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": True,
+        },
+        ["devices=8", "shard=true", "rl.tasks=64"],
+    ),
+    "Qwen3.5-9B": (
+        {
+            "model_type": "qwen3_5_text",
+            "hidden_size": 4096,
+            "intermediate_size": 12_288,
+            "num_hidden_layers": 32,
+        },
+        [],
+    ),
+}
+LORA_RANK = 16  # of those two
+
+
+def larger_programs(name: str, **changes: Any) -> Programs:
+    """`changes` are to the model's config."""
+    settings, overrides = LARGER[name]
+    arch = dataclasses.replace(read_architecture(settings | changes, name), lora_rank=LORA_RANK)
+    return lower_programs(arch, load_config(CONFIG, overrides))
 
 
 def figures() -> dict[str, Any]:
     settings = WORKLOADS["sop-1.5b"].llama | {"model_type": "qwen2"}
     programs = lower_programs(read_architecture(settings, "Qwen2.5-1.5B"), load_config(CONFIG))
+    return figures_of(programs)
+
+
+def figures_of(programs: Programs) -> dict[str, Any]:
     return {
-        "commit": commit(),
-        "jax": jax.__version__,
         "rows": programs.rows,
         "decoding": estimate.decoding_figures(programs),
         "prefill": estimate.prefill_figures(programs),
@@ -40,4 +79,6 @@ def figures() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(figures(), indent=1))
+    about = {"commit": commit(), "jax": jax.__version__}
+    larger = {name: figures_of(larger_programs(name)) for name in LARGER}
+    print(json.dumps(about | figures() | {"larger": larger}, indent=1))

@@ -57,6 +57,19 @@ def test_a_micro_batch_neither_casts_the_weights_nor_makes_a_gradient_of_its_own
     assert figures["weight_copies"] < 0.5
 
 
+@pytest.mark.parametrize(
+    ("name", "layers", "collectives"), [("Qwen3-30B-A3B", 2, 6), ("Qwen3.5-9B", 4, 0)]
+)
+def test_experts_and_recurrences_keep_to_the_counts(name, layers, collectives):
+    """Sharded experts take two collectives a layer, and the loop two to agree on its end."""
+    own = estimate_h100.figures_of(estimate_h100.larger_programs(name, num_hidden_layers=layers))
+    for figures in own["decoding"], own["prefill"]:
+        assert (figures["waits"], figures["weight_copies"]) == (1, 0)
+        assert figures["collectives"] <= collectives
+    assert own["decoding"]["cache_reads"] == pytest.approx(1, abs=0.01)
+    assert own["update"]["waits"] <= 5
+
+
 def test_the_counts_show_what_a_cpus_way_would_cost():
     pooled = programs(caches_rows=False, keeps_rounded=False)
     decoding = estimate.decoding_figures(pooled)

@@ -45,6 +45,10 @@ class Flat(NamedTuple):
     def inputs(self) -> Inputs:
         return plain_sequences(self.tokens)._replace(wanted=self.wanted)
 
+    def origins(self) -> tuple[jax.Array, jax.Array]:
+        first_copy = self.rows.reshape(len(self.tokens), -1)[:, :1]
+        return jnp.broadcast_to(first_copy, self.tokens.shape), self.inputs().positions
+
 
 @functools.partial(jax.jit, static_argnums=2)
 def pack_flat(tokens: jax.Array, trained: jax.Array, packing: FlatPacking) -> Packed:

@@ -29,6 +29,9 @@ class MicroBatch(Protocol):
     def inputs(self) -> Inputs:
         """Returns what the model is run on."""
 
+    def origins(self) -> tuple[jax.Array, jax.Array]:
+        """Returns for each of those `[B, Q]` tokens a row of the batch, and its position there."""
+
 
 class Packed(NamedTuple):
     micro_batches: MicroBatch  # a pytree, with a first axis of micro-batches

@@ -5,14 +5,19 @@ for the rest. That covers a group's prompt, and any turns in which its members a
 attends to its ancestors. In the order in which nodes are added, every ancestor of a block of nodes
 is in the block or on the path to its first node, so a block reads at most one row's length of keys.
 
+A recurrence takes a block as one run of tokens. For it, rows share only whole blocks, and each is
+padded to the end of its last.
+
 This is index arithmetic on the host. Shapes depend on `TreePacking` and the input's shape alone.
 """
 
 import dataclasses
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,6 +31,7 @@ class TreePacking:
     block: int  # tokens that attend as one block
     rows_per_example: int = 1  # this many neighbouring rows stay in one micro-batch, as a pair must
     most_rows: int | None = None  # that have a trained token; by default all may
+    whole_blocks: bool = False  # whether rows branch only where a block ends
 
     def __post_init__(self) -> None:
         if self.nodes % self.block:
@@ -44,6 +50,7 @@ class Tree(NamedTuple):
     target: np.ndarray  # [M] ... and its token
     num_targets: np.ndarray  # []
     rows: np.ndarray  # the batch's rows that are here, then an index past the last row
+    parents: np.ndarray | None = None  # [B] as in `Inputs`, if rows share only whole blocks
 
     def inputs(self) -> Inputs:
         """Lets each block read its own nodes, and then the path to its first."""
@@ -63,36 +70,44 @@ class Tree(NamedTuple):
         visible = is_listed[:, None] & is_earlier & shares_a_row
 
         view = View(slots, depth.ravel()[slots], visible, ancestry=Ancestry(first, last, depth))
-        return Inputs(tokens, depth, view)
+        return Inputs(tokens, depth, view, parents=self.parents)  # type: ignore[arg-type]
+
+    def origins(self) -> tuple[jax.Array, jax.Array]:
+        """Of the rows that pass through a node, the first is one of the longest."""
+        row = jnp.take(self.rows, self.first, mode="clip")
+        return row.reshape(len(self.path), -1), jnp.reshape(self.depth, (len(self.path), -1))
 
 
 def pack_tree(tokens: np.ndarray, trained: np.ndarray, packing: TreePacking) -> Packed:
     """Packs `[R, T]` tokens, each row as far as its last `trained` token."""
     chex.assert_rank(tokens, 2)
     chex.assert_equal_shape([tokens, trained])
+    unit, given_width = packing.block if packing.whole_blocks else 1, tokens.shape[1]
+    tokens, trained = (np.pad(x, [(0, 0), (0, -given_width % unit)]) for x in (tokens, trained))
     rows, width = tokens.shape
     rows_per_example = packing.rows_per_example
     if packing.nodes < rows_per_example * width:
         raise ValueError(
             f"{packing.nodes} nodes cannot hold {rows_per_example} rows of {width} tokens"
         )
-    tokens, length = _up_to_last_trained(tokens, trained)
+    tokens, length = _up_to_last_trained(tokens, trained, unit)
     order, shared = _sorted_rows(tokens, length, rows_per_example)
+    shared -= shared % unit
 
     max_rows = min(rows, max(packing.nodes // 8 // rows_per_example, 1) * rows_per_example)
     sure_to_fit = min(max_rows, packing.nodes // (rows_per_example * width) * rows_per_example)
     most_trees = -(-(packing.most_rows or rows) // sure_to_fit)
     blank = _blank_tree(packing, width, max_rows, rows)
-    trees = Tree(*(np.repeat(x[None], most_trees, axis=0) for x in blank))
+    trees = jax.tree.map(lambda x: np.repeat(x[None], most_trees, axis=0), blank)
 
     target_index = np.zeros((rows, width), np.int32)
     parts = list(_split(length[order], shared, max_rows, packing))
     for i, part in enumerate(parts):
         here = order[part]
-        tree = Tree(*(x[i, ...] for x in trees))
+        tree = jax.tree.map(operator.itemgetter((i, ...)), trees)
         tree.rows[: len(here)] = here
         target_index[here] = _fill_tree(tree, tokens[here], trained[here], shared[part])
-    return Packed(trees, np.asarray(len(parts), np.int32), target_index)
+    return Packed(trees, np.asarray(len(parts), np.int32), target_index[:, :given_width])
 
 
 def count_nodes(tokens: np.ndarray, trained: np.ndarray) -> int:
@@ -102,10 +117,16 @@ def count_nodes(tokens: np.ndarray, trained: np.ndarray) -> int:
     return int(length.sum() - shared[1:].sum())
 
 
-def _up_to_last_trained(tokens: np.ndarray, trained: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the rows with −1 after each one's last trained token, and their lengths."""
+def _up_to_last_trained(
+    tokens: np.ndarray, trained: np.ndarray, unit: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows with −1 after each one's last trained token, and their lengths.
+
+    A length is rounded up to a multiple of `unit`.
+    """
     positions = np.arange(tokens.shape[1], dtype=np.int32)
     length = np.max(trained * (positions + 1), axis=1)
+    length += -length % unit
     return np.where(positions < length[:, None], tokens, -1).astype(np.int32), length
 
 
@@ -147,6 +168,9 @@ def _blank_tree(packing: TreePacking, width: int, max_rows: int, num_rows: int) 
         target=nodes,
         num_targets=np.zeros((), np.int32),
         rows=np.full(max_rows, num_rows, np.int32),
+        parents=np.full(packing.nodes // packing.block, -1, np.int32)
+        if packing.whole_blocks
+        else None,
     )
 
 
@@ -169,6 +193,9 @@ def _fill_tree(
     np.maximum.at(tree.last, node[present], np.nonzero(present)[0].astype(np.int32))
     block = len(tree.tokens) // len(tree.path)
     tree.path[: -(-size // block)] = node[first[::block]]
+    if tree.parents is not None:
+        parents = node[first[::block], depth[::block] - 1] // block
+        tree.parents[: len(parents)] = np.where(depth[::block] > 0, parents, -1)
 
     is_target = np.zeros(size, bool)
     is_target[node[trained]] = True

@@ -15,7 +15,13 @@ class PartSpec(Protocol):
     """The sizes and options of an MLP or a mixer. It must be hashable."""
 
     def build(self, arch: "Architecture", compute: ComputeConfig) -> nn.Module:
-        """Returns the module, without a parent."""
+        """Returns the module, without a parent. It alone knows what its cache holds."""
+
+    def empty_cache(self, slots: int, rows: int | None, compute: ComputeConfig) -> Any:
+        """Returns one layer's cache for this many tokens, as any pytree of arrays.
+
+        With `rows`, so many contexts each own an equal part, and axis 1 of each array counts them.
+        """
 
     def matmul_weights(self, width: int) -> int:
         """Counts the weights that one token is multiplied by."""
@@ -25,22 +31,25 @@ class PartSpec(Protocol):
 
 
 class MixerSpec(PartSpec, Protocol):
-    """A mixer is the part of a layer through which a token reads its context.
+    """Through this part a token reads its context. It is called as `Attention` is."""
 
-    Its module is called as `Attention` is, and alone knows what its cache holds.
-    """
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether its cache is one state for a whole context, which cannot be cut back."""
 
-    def empty_cache(self, slots: int, rows: int | None, compute: ComputeConfig) -> Any:
-        """Returns one layer's cache for this many tokens, as any pytree of arrays.
 
-        With `rows`, so many contexts each own an equal part, and axis 1 of each array counts them.
-        """
+class FeedForwardSpec(PartSpec, Protocol):
+    """This part sees each token alone. It is called as `MLP` is."""
+
+    @property
+    def experts_per_token(self) -> int:
+        """It is 0 if there are no experts."""
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockSpec:
     mixer: MixerSpec
-    mlp: PartSpec
+    mlp: FeedForwardSpec
     post_norms: bool = False  # on the results of the mixer and of the MLP, as in Gemma
 
 
@@ -52,6 +61,8 @@ class Architecture:
     period: tuple[BlockSpec, ...]  # the layers repeat these blocks in turn
     tied_embeddings: bool = True
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what each mixer and each MLP adds to the state
+    logit_scale: float = 1.0
     norm_eps: float = 1e-6
     norm_offset: float = 0.0  # is added to every norm's weight
     lora_rank: int = 0
@@ -80,6 +91,14 @@ class Architecture:
     @property
     def is_small(self) -> bool:
         return self.matmul_weights < _SMALL
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(block.mixer.is_recurrent for block in self.period)
+
+    @property
+    def experts_per_token(self) -> int:
+        return max(block.mlp.experts_per_token for block in self.period)
 
     @property
     def _parts(self) -> Sequence[PartSpec]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import ClassVar
 
 import chex
 import flax.linen as nn
@@ -16,7 +17,7 @@ from turnax.algos.policy.inputs import Inputs, View
 from turnax.algos.policy.kv_pool import KV, empty_pool, written
 from turnax.algos.policy.layers import Linear, RMSNorm
 from turnax.algos.policy.pooled_attention import attend_pooled
-from turnax.algos.policy.rope import RopeScaling, rope_frequencies, rotate
+from turnax.algos.policy.rope import RopeScaling, Yarn, rope_frequencies, rotate
 from turnax.algos.policy.row_cache import RowKV, attend_rows, empty_rows, written_in_rows
 from turnax.algos.policy.tree_attention import attend_tree
 
@@ -30,7 +31,7 @@ class LayerType:
     """How one layer treats positions."""
 
     rope_theta: float | None = 10_000.0  # None for no positions, as in some of SmolLM3's layers
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: RopeScaling | Yarn | None = None
     window: int | None = None  # how many tokens a query sees, itself included
 
 
@@ -46,6 +47,10 @@ class AttentionSpec:
     output_bias: bool = False
     qk_norm: bool = False
     query_scale: float = 1.0  # on top of 1 / sqrt(head_dim)
+    rotary_dim: int | None = None  # how much of each head RoPE turns, if not all
+    output_gate: bool = False  # whether each query comes with a gate on its result
+
+    is_recurrent: ClassVar[bool] = False
 
     def build(self, arch: Architecture, compute: ComputeConfig) -> "Attention":
         return Attention(self, arch, compute, parent=None)
@@ -56,16 +61,22 @@ class AttentionSpec:
         return empty_rows((slots // rows, rows, self.kv_heads, self.head_dim), compute)
 
     def matmul_weights(self, width: int) -> int:
-        return 2 * width * (self.heads + self.kv_heads) * self.head_dim
+        return width * self._projected
 
     def saved_width(self, width: int) -> int:
-        return 2 * (self.heads + self.kv_heads) * self.head_dim + width
+        return self._projected + width
 
-    def frequencies(self, layer: jax.Array) -> jax.Array:
-        """Returns the frequencies of one layer's RoPE."""
-        kinds = self.layer_types
-        table = [rope_frequencies(self.head_dim, x.rope_theta, x.rope_scaling) for x in kinds]
-        return _entry(np.stack(table), layer)
+    @property
+    def _projected(self) -> int:
+        """The width of a token's queries, gates, keys, values and results together."""
+        return ((2 + self.output_gate) * self.heads + 2 * self.kv_heads) * self.head_dim
+
+    def rope(self, layer: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the frequencies of one layer's RoPE, and the length that it gives."""
+        width, kinds = self.rotary_dim or self.head_dim, self.layer_types
+        frequencies = [rope_frequencies(width, x.rope_theta, x.rope_scaling) for x in kinds]
+        lengths = [getattr(x.rope_scaling, "attention_factor", 1) for x in kinds]
+        return _entry(np.stack(frequencies), layer), _entry(np.array(lengths, np.float32), layer)
 
     def window(self, layer: jax.Array) -> jax.Array | None:
         """Returns the length of one layer's window, or None if no layer has one."""
@@ -90,16 +101,21 @@ class Attention(nn.Module):
         """
         spec = self.spec
         offset = 0 if prefix is None else prefix.keys.shape[1]
-        frequencies = spec.frequencies(layer)
+        rope = spec.rope(layer)
 
-        keys = self._heads("k", x, spec.kv_heads, spec.qk_norm)
-        keys = rotate(keys, inputs.positions + offset, frequencies)
-        values = self._heads("v", x, spec.kv_heads, normalise=False)
+        keys = self._normalised("k", self._heads("k", x, spec.kv_heads, spec.head_dim))
+        keys = rotate(keys, inputs.positions + offset, *rope)
+        values = self._heads("v", x, spec.kv_heads, spec.head_dim)
         pool = _pool_with(cache, inputs, keys, values)
 
         positions = inputs.select(inputs.positions)
-        queries = self._heads("q", inputs.select(x), spec.heads, spec.qk_norm)
-        queries = rotate(queries, positions + offset, frequencies) * spec.query_scale
+        with_gates = self._heads(
+            "q", inputs.select(x), spec.heads, (1 + spec.output_gate) * spec.head_dim
+        )
+        queries, gates = jnp.split(with_gates, [spec.head_dim], axis=-1)
+        queries = (
+            rotate(self._normalised("q", queries), positions + offset, *rope) * spec.query_scale
+        )
 
         if inputs.view is None:
             view = _plain_view(positions, pool)
@@ -110,6 +126,8 @@ class Attention(nn.Module):
         with jax.named_scope("attend"):
             mixed = self._kernel(inputs, cache)(queries, pool, view, prefix, self.compute)
         chex.assert_equal_shape([mixed, queries])
+        if spec.output_gate:
+            mixed *= jax.nn.sigmoid(gates)
 
         output = Linear(self.arch, self.compute, self.arch.width, spec.output_bias, name="o_proj")
         return output(mixed.reshape(*positions.shape, -1)), pool
@@ -124,12 +142,15 @@ class Attention(nn.Module):
             return attend_tree
         return attend_pooled
 
-    def _heads(self, name: str, x: jax.Array, count: int, normalise: bool) -> jax.Array:
-        """Projects `[B, Q, D]` states to `[B, Q, count, E]`."""
-        features = count * self.spec.head_dim
-        y = Linear(self.arch, self.compute, features, self.spec.qkv_bias, name=f"{name}_proj")(x)
-        y = y.reshape(*x.shape[:2], count, self.spec.head_dim)
-        return RMSNorm(self.arch, name=f"{name}_norm")(y) if normalise else y
+    def _heads(self, name: str, x: jax.Array, count: int, width: int) -> jax.Array:
+        """Projects `[B, Q, D]` states to `[B, Q, count, width]`."""
+        y = Linear(self.arch, self.compute, count * width, self.spec.qkv_bias, name=f"{name}_proj")(
+            x
+        )
+        return y.reshape(*x.shape[:2], count, width)
+
+    def _normalised(self, name: str, heads: jax.Array) -> jax.Array:
+        return RMSNorm(self.arch, name=f"{name}_norm")(heads) if self.spec.qk_norm else heads
 
 
 def within_window(view: View, positions: jax.Array, window: jax.Array | int, offset: int) -> View:

@@ -1,6 +1,6 @@
 """One layer, and one period of layers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -10,7 +10,15 @@ from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.inputs import Inputs
 from turnax.algos.policy.layers import RMSNorm
 
-Caches = tuple[Any, ...]  # one for each block of the period, of its mixer's own kind
+
+class BlockCache(NamedTuple):
+    """Each is of its part's own kind."""
+
+    mixer: Any = None
+    mlp: Any = None  # the experts that each token chose, if there are any
+
+
+Caches = tuple[BlockCache, ...]  # one for each block of the period
 
 
 class Block(nn.Module):
@@ -23,8 +31,8 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, inputs: Inputs, layer: jax.Array, prefix: Any, cache: Any
-    ) -> tuple[jax.Array, Any]:
+        self, x: jax.Array, inputs: Inputs, layer: jax.Array, prefix: BlockCache, cache: BlockCache
+    ) -> tuple[jax.Array, BlockCache]:
         def norm(name: str, x: jax.Array) -> jax.Array:
             return RMSNorm(self.arch, name=f"{name}_layernorm")(x)
 
@@ -32,15 +40,16 @@ class Block(nn.Module):
         nn.share_scope(self, self.mixer)
         nn.share_scope(self, self.mlp)
 
-        mixed, cache = self.mixer(norm("input", x), inputs, layer, prefix, cache)
-        x = inputs.select(x)
+        mixed, mixer_cache = self.mixer(norm("input", x), inputs, layer, prefix.mixer, cache.mixer)
         if self.post_norms:
-            x += norm("post_attention", mixed)
-            x += norm("post_feedforward", self.mlp(norm("pre_feedforward", x)))
-        else:
-            x += mixed
-            x += self.mlp(norm("post_attention", x))
-        return x, cache
+            mixed = norm("post_attention", mixed)
+        x = inputs.select(x) + self.arch.residual_scale * mixed
+
+        normalised = norm("pre_feedforward" if self.post_norms else "post_attention", x)
+        change, mlp_cache = self.mlp(normalised, inputs, layer, cache.mlp)
+        if self.post_norms:
+            change = norm("post_feedforward", change)
+        return x + self.arch.residual_scale * change, BlockCache(mixer_cache, mlp_cache)
 
 
 class Period(nn.Module):

@@ -19,6 +19,7 @@ class ComputeConfig:
     is_decoding: bool = False  # whether passes have so few tokens that no weight should be moved
     caches_rows: bool = False  # whether each context has a row of the cache, or they share a pool
     keeps_rounded: bool = False  # whether copies of weights, and projections, are kept in `dtype`
+    batches_experts: bool = False  # whether one matmul serves all the experts, or a loop does
     gathers_once: bool = False  # whether the sampler gets sharded weights whole on each device
     spare_bytes: int = 16 * 10**8  # for activations
     cache_bytes: int = 16 * 10**8  # for the KV cache

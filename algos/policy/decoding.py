@@ -15,12 +15,11 @@ import jax.numpy as jnp
 from turnax.algos.policy.block import Caches
 from turnax.algos.policy.compute import ComputeConfig
 from turnax.algos.policy.details import Details
-from turnax.algos.policy.inputs import Inputs, View
+from turnax.algos.policy.inputs import NOWHERE, Inputs, View
+from turnax.algos.policy.kv_pool import KV
 from turnax.algos.policy.matmul import narrowed
 from turnax.algos.policy.sampling import sample, top_tokens
 from turnax.algos.policy.transformer import Transformer, Variables, is_list
-
-_NOWHERE = 2**31 - 1  # a slot past any cache
 
 
 class Weights(NamedTuple):
@@ -54,7 +53,7 @@ class Blocks(NamedTuple):
         key_positions = jnp.broadcast_to(jnp.arange(self.slots.shape[1]), self.slots.shape)
         visible = is_real[..., None] & (key_positions[:, None] <= positions[..., None])
         view = View(None if is_each_row else self.slots, key_positions, visible)
-        return Inputs(self.tokens, positions, view, write=jnp.where(is_real, own_slots, _NOWHERE))
+        return Inputs(self.tokens, positions, view, write=jnp.where(is_real, own_slots, NOWHERE))
 
 
 def prepare(model: Transformer, variables: Variables, prefix: jax.Array) -> Weights:
@@ -90,7 +89,13 @@ def prefill_prefix(model: Transformer, variables: Variables, tokens: jax.Array) 
     """Computes the prefix's cache with the attention that a rollout's other tokens get."""
     scanned = dataclasses.replace(model.compute, tree_attention=None, unroll=False)
     stacks = Transformer(model.arch, scanned).bind(variables).encode_prefix(tokens)
-    prefix: Caches | None = jax.tree.map(lambda x: list(narrowed(x, model.compute.dtype)), stacks)
+
+    def rounded(part: Any) -> Any:
+        is_attention = isinstance(part, KV)  # a recurrent state stays in float32
+        return KV(*(narrowed(x, scanned.dtype) for x in part)) if is_attention else part
+
+    stacks = jax.tree.map(rounded, stacks, is_leaf=lambda x: isinstance(x, KV))
+    prefix: Caches | None = jax.tree.map(list, stacks)
     return prefix
 
 

@@ -6,6 +6,8 @@ import chex
 import jax
 import jax.numpy as jnp
 
+NOWHERE = 2**31 - 1  # a slot past any cache, which padding is written to
+
 
 class Ancestry(NamedTuple):
     """A tree of tokens, as `packing.tree.Tree` has it. Each is `[B, Q]`."""
@@ -34,8 +36,11 @@ class Inputs(NamedTuple):
     tokens: jax.Array  # [B, Q]
     positions: jax.Array  # [B, Q] counted from the end of the shared prefix
     view: View | None = None
-    write: jax.Array | None = None  # [B, Q] the cache's slot for each token. One past it is dropped
+    write: jax.Array | None = None  # [B, Q] the cache's slot for each token, or `NOWHERE`
     wanted: jax.Array | None = None  # [B, W] the only tokens whose hidden states are returned
+    # [B] if blocks branch only at their ends: the block that each goes on from, or −1 for none
+    parents: jax.Array | None = None
+    routes: jax.Array | None = None  # [B, Q, layers, k] experts to use, or −1 to let a layer choose
 
     def check(self) -> None:
         blocks, tokens = self.tokens.shape
@@ -66,4 +71,4 @@ def one_sequence(tokens: jax.Array) -> Inputs:
     index = jnp.arange(len(tokens))[None]
     root = jnp.zeros_like(index)
     view = View(index, index, index[..., None] >= index, ancestry=Ancestry(root, root, index))
-    return Inputs(tokens[None], index, view)
+    return Inputs(tokens[None], index, view, parents=jnp.full(1, -1))

@@ -7,6 +7,8 @@ from `params`, because a small change that is added to a weight is lost in bfloa
 A matrix is declared as a `variable`, since a `param` could not be a shard of its declared shape.
 """
 
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,12 @@ from turnax.algos.policy.rounding import as_multiplied
 FROZEN_LORA = "frozen_lora"  # of any projections: `down`, `up`, and a `scale` for each rank
 
 _fan_in = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axis=-1, out_axis=-2)
+
+
+def saved(x: jax.Array, compute: ComputeConfig) -> jax.Array:
+    """Marks a projection's result as one to keep for the backward pass, if there is room."""
+    kept = x.astype(compute.dtype) if compute.keeps_rounded else x
+    return jnp.asarray(checkpoint_name(kept, SAVED), x.dtype)
 
 
 class Linear(nn.Module):
@@ -38,8 +46,7 @@ class Linear(nn.Module):
             y += self._adapter(x)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, self.features)
-        saved = y.astype(self.compute.dtype) if self.compute.keeps_rounded else y
-        return jnp.asarray(checkpoint_name(saved, SAVED), y.dtype)
+        return saved(y, self.compute)
 
     def _adapter(self, x: jax.Array) -> jax.Array:
         rank = self.arch.lora_rank
@@ -59,6 +66,22 @@ class Linear(nn.Module):
 
     def _project(self, x: jax.Array, weight: jax.Array, features: int) -> jax.Array:
         return sharding.project(x, weight, features, self.compute, may_round=True)
+
+
+class Weight(nn.Module):
+    """Holds a matrix, or a stack of them, that has no adapter. A device may have only a shard."""
+
+    shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        def draw() -> jax.Array:
+            rows = math.prod(self.shape[:-1])
+            return _fan_in(self.make_rng("params"), (rows, self.shape[-1])).reshape(self.shape)
+
+        return as_multiplied(
+            self, "params", "weight", self.variable("params", "weight", draw).value
+        )
 
 
 class Embedding(nn.Module):

@@ -19,7 +19,7 @@ from turnax.algos.policy.matmul import linear, narrowed, rounded_linear
 AXIS = "devices"  # of `jax.pmap` or `jax.shard_map`
 
 
-def gather(weight: jax.Array, shape: tuple[int, int], dtype: str) -> jax.Array:
+def gather(weight: jax.Array, shape: tuple[int, ...], dtype: str) -> jax.Array:
     """Returns the whole matrix. Its gradient is summed over devices and scattered back.
 
     Shards travel in `dtype`.

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from turnax.algos.policy.architecture import Architecture
-from turnax.algos.policy.block import Caches, Period
+from turnax.algos.policy.block import BlockCache, Caches, Period
 from turnax.algos.policy.compute import SAVED, ComputeConfig
 from turnax.algos.policy.inputs import Inputs, one_sequence, plain_sequences
 from turnax.algos.policy.layers import Embedding, RMSNorm
@@ -53,16 +53,24 @@ class Transformer(nn.Module):
         `prefix` is the cache of the tokens that every context starts with.
         """
         inputs.check()
-        nothing = (None,) * len(self.arch.period)
+        nothing = (BlockCache(),) * len(self.arch.period)
         x = self.embed_tokens(inputs.tokens) * self.arch.embedding_scale
-        walk = self._unroll if self.compute.unroll and not self.is_initializing() else self._scan
-        x, cache = walk(x, inputs, prefix or nothing, cache or nothing)
+        unrolls = self.compute.unroll and not self.is_initializing()
+        walk = self._unroll if unrolls else self._scan
+        if unrolls and not self.arch.experts_per_token:  # which report a route for every token
+            x, cache = walk(x, inputs, prefix or nothing, cache or nothing)
+        else:
+            x, cache = walk(x, inputs._replace(wanted=None), prefix or nothing, cache or nothing)
+            x = inputs.select(x)
         chex.assert_shape(x, (*inputs.select(inputs.tokens).shape, self.arch.width))
-        return self.norm(x), cache
+        return self.norm(x) * self.arch.logit_scale, cache
 
     def encode_prefix(self, tokens: jax.Array) -> Caches | None:
         """Computes the cache of the `[P]` tokens that all rows start with, if there are any."""
-        return self.hidden_states(one_sequence(tokens))[1] if len(tokens) else None
+        if not len(tokens):
+            return None
+        _, cache = self.hidden_states(one_sequence(tokens))
+        return tuple(BlockCache(own.mixer) for own in cache)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         return self.lm_head.logits(hidden)
@@ -74,21 +82,28 @@ class Transformer(nn.Module):
     @nn.nowrap
     def empty_cache(self, slots: int, rows: int | None = None) -> Caches:
         """Returns a cache for this many tokens, in lists, so that each is written in place."""
-        return _as_lists([
-            tuple(block.mixer.empty_cache(slots, rows, self.compute) for block in self.arch.period)
-            for _ in range(self.arch.repeats)
-        ])  # fmt: skip
+        size = slots, rows, self.compute
+
+        def of_period() -> Caches:
+            parts = ((block.mixer, block.mlp) for block in self.arch.period)
+            return tuple(BlockCache(*(part.empty_cache(*size) for part in own)) for own in parts)
+
+        return _as_lists([of_period() for _ in range(self.arch.repeats)])
+
+    @property
+    def caches_rows(self) -> bool:
+        """Whether each context has a row of the cache. A recurrent state cannot be pooled."""
+        return self.compute.caches_rows or self.arch.is_recurrent
 
     def _scan(
         self, x: jax.Array, inputs: Inputs, prefix: Caches, cache: Caches
     ) -> tuple[jax.Array, Caches]:
         """Compiles the period once. The backward pass computes each repeat again."""
         listed = tuple(name for name, tree in self.layers.variables.items() if _has_lists(tree))
-        every_token = inputs._replace(wanted=None)
 
         def step(layers: Period, x: jax.Array, repeat: jax.Array, *caches: Caches) -> Any:
             run = _picking(Period.__call__, listed, repeat) if listed else Period.__call__
-            return run(layers, x, every_token, repeat, *caches)
+            return run(layers, x, inputs, repeat, *caches)
 
         policy = None
         itemsize = jnp.dtype(self.compute.dtype).itemsize if self.compute.keeps_rounded else 4
@@ -102,7 +117,7 @@ class Transformer(nn.Module):
             check_constancy_invariants=False,
         )
         x, cache = scan(self.layers, x, jnp.arange(self.arch.repeats), prefix, cache)
-        return inputs.select(x), cache
+        return x, cache
 
     def _unroll(
         self, x: jax.Array, inputs: Inputs, prefix: Caches, cache: Caches

@@ -186,7 +186,7 @@ class ToolEnv(BaseEnv):
 
     def _play(self, session: Session, action: str) -> tuple[str, Mapping[str, Any] | None]:
         """The observation, and the answer if this was one."""
-        said = messages.read_message(action)
+        said = messages.read_message(action, self.tools)
         if not isinstance(said, FinalOutput):
             self._turns_taken.append(
                 AgentTurn(action, said.arguments, said.chatter, len(session.calls))

@@ -16,7 +16,8 @@ from turnax.experiments.core.variables import expanded_if_set
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.yaml"))}
 
-COMMAND_KEY = "harness.command"
+COMMAND_KEY, TOOLS_KEY = "harness.command", "env.tools"
+MCP = "mcp:"  # begins the command or the URL of a server in `env.tools`
 # Keys that may name a user's code, and keys that may name a file or a folder.
 CODE_KEYS = {"env.name", "algo.advantage", "algo.loss", "algo.reduction", "preference.algo.loss"}
 CODE_KEYS |= {
@@ -27,7 +28,7 @@ CODE_KEYS |= {
     "evolution.proposer",
     "env.reward",
     "env.success",
-    "env.tools",
+    TOOLS_KEY,
 }
 CODE_KEYS |= {f"{stage}.{key}" for stage in STAGE_NAMES for key in ("optimizer.name", "schedule")}
 PATH_KEYS = {
@@ -49,16 +50,26 @@ PATH_KEYS = {
 }
 
 
-def map_paths(key: str, value: Any, change: Callable[[str], str]) -> Any:
-    """The key's value, with `change` applied to whatever in it may be a path."""
-    key = as_env_key(key)
+def map_paths(
+    key: str,
+    value: Any,
+    change: Callable[[str], str],
+    change_word: Callable[[str], str] | None = None,
+) -> Any:
+    """Returns the key's value, with `change` applied to whatever in it may be a path.
+
+    The words of a command get `change_word`, if there is one.
+    """
+    key, change_word = as_env_key(key), change_word or change
     if key in CODE_KEYS and isinstance(value, list):
-        return [map_paths(key, item, change) for item in value]
+        return [map_paths(key, item, change, change_word) for item in value]
+    if key == TOOLS_KEY and isinstance(value, str) and value.startswith(MCP):
+        return MCP + shlex.join(map(change_word, split_command(value.removeprefix(MCP), key)))
     if key in CODE_KEYS and isinstance(value, str) and is_plugin(value):
         file, extension, name = value.rpartition(".py")
         return change(file + extension) + name
     if key == COMMAND_KEY and isinstance(value, str | list):
-        return [change(word) for word in split_command(value)]
+        return [change_word(word) for word in split_command(value)]
     if key in PATH_KEYS and isinstance(value, str | Path) and not _is_name(key, value):
         return change(os.fspath(value))
     return value
@@ -104,7 +115,7 @@ def located(key: str, value: Any, folder: Path) -> Any:
         files = (os.path.abspath(start / name) for start in (folder, Path.cwd()))  # noqa: PTH100
         return next((f for f in files if {".", "/"} & set(name) and os.path.isfile(f)), name)  # noqa: PTH113
 
-    return map_paths(key, value, word if key == COMMAND_KEY else path)
+    return map_paths(key, value, path, word)
 
 
 def relocated(name: str, run: Path) -> str:
@@ -120,9 +131,9 @@ def relocated(name: str, run: Path) -> str:
     return str(next(filter(os.path.exists, places), name))
 
 
-def split_command(command: str | list[Any]) -> list[str]:
+def split_command(command: str | list[Any], key: str = COMMAND_KEY) -> list[str]:
     """No shell reads it."""
     try:
         return shlex.split(command) if isinstance(command, str) else list(map(str, command))
     except ValueError as error:
-        raise UserError(f"{COMMAND_KEY} cannot be split into words: {error}") from None
+        raise UserError(f"{key} cannot be split into words: {error}") from None

@@ -63,11 +63,11 @@ def read_messages(
             waiting = collections.deque(call.setdefault("id", f"call_{i}_{j}") for j, call in calls)
         elif waiting:
             message.setdefault("tool_call_id", waiting.popleft())
-    _order_results(messages)
+    order_results(messages)
     return messages
 
 
-def _order_results(messages: list[Message]) -> None:
+def order_results(messages: list[Message]) -> None:
     """Chat templates show no ids, so a model can tell only by its place what a result answers."""
     for i, message in enumerate(messages):
         if len(ids := [call["id"] for call in message.get("tool_calls", ())]) < 2:

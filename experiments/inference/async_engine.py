@@ -7,10 +7,11 @@ new tokens, and a group shares its prompt.
 import collections
 import contextlib
 import dataclasses
+import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple
 
@@ -77,10 +78,7 @@ class AsyncEngine:
             thread.join()
             del self._variables
             unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
-            for request in [*self._waiting, *self._running.values(), *unread]:
-                if isinstance(request, AsyncRequest):
-                    with contextlib.suppress(InvalidStateError):
-                        request.done.set_exception(EngineStoppedError())
+            _refuse([*self._waiting, *self._running.values(), *unread])
             if self.engine and not failure.done():
                 self.engine.close()
 
@@ -110,6 +108,9 @@ class AsyncEngine:
                     pause = min((time.perf_counter() - started) / 4, _LONGEST_PAUSE)
         except Exception as error:
             failure.set_exception(error)
+            _refuse(
+                itertools.chain(self._waiting, self._running.values(), iter(self._inbox.get, None))
+            )
 
     def _receive(self, pause: float) -> bool:
         """Requests come in bursts, and a pass costs little more for many than for one. So after
@@ -191,3 +192,10 @@ class AsyncEngine:
         engine.open(self._variables)
         self._used = np.zeros(len(engine.cache.length), np.int64)  # the higher, the more recently
         self._owners: list[object] = [None] * len(self._used)
+
+
+def _refuse(items: Iterable[object]) -> None:
+    for request in items:
+        if isinstance(request, AsyncRequest):
+            with contextlib.suppress(InvalidStateError):
+                request.done.set_exception(EngineStoppedError())

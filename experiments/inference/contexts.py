@@ -51,6 +51,10 @@ class CacheManager(abc.ABC):
         """Says how many of these rows' tokens are in the cache."""
         self.length[rows] = lengths
 
+    def reusable(self, rows: ArrayLike | slice, lengths: ArrayLike) -> np.ndarray:
+        """Says how many tokens of these rows stay in the cache, if each is cut to its length."""
+        return np.asarray(lengths)
+
     def rewind(self, contexts: Mapping[int, Sequence[int]]) -> None:
         """Cuts each of these rows back to the start that it shares with its new context."""
         if rows := list(contexts):
@@ -61,4 +65,4 @@ class CacheManager(abc.ABC):
         """How far each row agrees with a context, whose last token is always computed again."""
         same = self.tokens[rows, : len(context)] == context
         same[..., -1] = False
-        return np.asarray(np.minimum(same.argmin(-1), self.length[rows]))
+        return self.reusable(rows, np.minimum(same.argmin(-1), self.length[rows]))

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from turnax.algos.policy.details import Details
+from turnax.algos.policy.details import ROUTES, Details
 from turnax.algos.policy.generation import Sampling, Sequences, Until
 from turnax.algos.policy.sampling import turn_noise
 from turnax.algos.policy.transformer import Transformer, Variables
@@ -20,7 +20,7 @@ from turnax.experiments.core.devices import Devices
 from turnax.experiments.inference.contexts import CacheManager
 from turnax.experiments.inference.model_runner import ModelRunner
 from turnax.experiments.inference.pool_manager import PoolManager
-from turnax.experiments.inference.row_manager import RowManager
+from turnax.experiments.inference.row_manager import RecurrentRowManager, RowManager
 from turnax.experiments.inference.speculation import Drafter
 
 _NO_LIMIT = 2**30
@@ -37,6 +37,7 @@ class GenerationRequest:
     tokens: list[int] = dataclasses.field(default_factory=list)
     logp: list[float] = dataclasses.field(default_factory=list)
     top_tokens: int = 0  # how many of the likeliest to report with each token
+    with_routes: bool = False  # whether to report the experts of its context and its tokens
     # Each array's last entry is about the turn's last token.
     details: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -45,12 +46,12 @@ class Engine:
     def __init__(
         self, model: Transformer, prefix: np.ndarray, rows: int, max_tokens: int, devices: Devices
     ) -> None:
-        manager = RowManager if model.compute.caches_rows else PoolManager
-        self.cache: CacheManager = manager(rows, max_tokens, len(devices))
+        self.cache = _manager(model)(rows, max_tokens, len(devices))
         self.runner = ModelRunner(model, prefix, self.cache, devices)
         self.running: dict[int, GenerationRequest] = {}  # by row. Delete one to abort it
         self.sampled_tokens = self.passes = 0  # summed over rows
         self._prefix = prefix
+        self._has_experts = model.arch.experts_per_token > 0
         self._unread: dict[int, Sequence[int]] = {}  # tokens that are not yet in the cache
         self._noise = np.zeros(self.cache.tokens.shape, np.float32)
         self._drafter = self._new_drafter()
@@ -121,7 +122,13 @@ class Engine:
             self._unread[row] = request.tokens[-1:] if count else self._unread[row][-1:]
             if stopped or not x.running[row]:
                 finished[row] = self.running.pop(row)
-        cache.set_lengths(rows, cache.length[rows] + counts)
+                if request.with_routes and self._has_experts:
+                    request.details[ROUTES] = self.runner.routes(row)[: cache.length[row] + count]
+
+        # A request that has stopped itself may leave some of the tokens that were drawn.
+        taken = cache.length[rows] + counts
+        cache.set_lengths(rows, x.cached[rows])
+        cache.set_lengths(rows, cache.reusable(rows, taken))
         self.sampled_tokens += sum(counts)
         if self._drafter:
             so_far = (cache.tokens[row, : cache.length[row] + 1] for row in rows)
@@ -174,6 +181,12 @@ class Engine:
         stops = np.array(sorted(stop_ids), np.int32)
         drafts = self._drafter.table if self._drafter else None
         return Sequences(**arrays), sampling, until, stops, drafts
+
+
+def _manager(model: Transformer) -> Callable[[int, int, int], CacheManager]:
+    if model.arch.is_recurrent:
+        return RecurrentRowManager
+    return RowManager if model.caches_rows else PoolManager
 
 
 def _extend(request: GenerationRequest, tokens: list[int], logp: list[float]) -> tuple[int, bool]:

@@ -6,13 +6,14 @@ have a few fixed shapes.
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from turnax.algos.policy import decoding
+from turnax.algos.policy.experts import is_of_experts
 from turnax.algos.policy.generation import PassShape, Prefill, Sequences
 from turnax.algos.policy.transformer import Transformer, Variables, is_list
 from turnax.experiments.core.devices import Devices
@@ -40,7 +41,7 @@ class ModelRunner:
         self._devices = devices
         self._cache_size = (
             cache.capacity,
-            (cache.rows_per_device if model.compute.caches_rows else None),
+            (cache.rows_per_device if model.caches_rows else None),
         )
         self.shapes = PassShapes(model, cache.rows_per_device, cache.tokens.shape[1])
 
@@ -52,7 +53,8 @@ class ModelRunner:
         if not is_sharded(variables):
             variables = place(variables, self._devices)
         elif self._model.compute.gathers_once:
-            variables = gathered(unstack_layers(self._model, variables))
+            listed = unstack_layers(self._model, variables)
+            variables = _apart_from_experts(gathered, listed)
         self._weights = sampler_weights(self._model, self._devices, variables, self._prefix)
         self._programs = sampler_programs(self._weights, self._model, self._devices)
         self._kv = self._programs.empty_cache(*self._cache_size)
@@ -115,13 +117,21 @@ class ModelRunner:
         on_host: Sequences = jax.device_get(sequences)
         return on_host
 
+    def routes(self, row: int) -> np.ndarray:
+        """Reads the `[T, layers, k]` experts that a row's tokens chose, as far as it has any."""
+        routes = self._programs.routes(self._kv, self._cache.slots[row])
+        device = self._devices[self._cache.device[row]]
+        return next(np.asarray(x.data) for x in routes.addressable_shards if x.device == device)
+
     def _abstract(self, variables: Variables) -> tuple[decoding.Weights, Any]:
         """Returns the shapes of the weights and the cache that `open` would make."""
         model, devices = self._model, self._devices
         prepare = functools.partial(decoding.prepare, model)
         unplaced = jax.eval_shape(prepare, variables, self._prefix)
-        stays_sharded = is_sharded(variables) and not model.compute.gathers_once
-        weights = unplaced._replace(variables=place(unplaced.variables, devices, stays_sharded))
+        placed = place(unplaced.variables, devices, is_sharded(variables))
+        if model.compute.gathers_once:
+            placed = _apart_from_experts(functools.partial(place, devices=devices), placed)
+        weights = unplaced._replace(variables=placed)
         programs = sampler_programs(weights, model, devices)
         return weights, jax.eval_shape(lambda: programs.empty_cache(*self._cache_size))
 
@@ -170,17 +180,25 @@ class ModelRunner:
         return Prefill(**arrays)
 
 
+def _apart_from_experts(change: Callable[[Any], Any], variables: Variables) -> Variables:
+    """Experts are never gathered. Their tokens come to them, and so each is read on one device."""
+    changed = jax.tree.map_with_path(lambda p, x: x if is_of_experts(p) else change(x), variables)
+    return dict(changed)
+
+
 def _copies(model: Transformer, variables: Variables, sampled_from: Variables) -> list[Any]:
     """Lists the sampler's weights that are copies, for being taken apart, rounded or gathered."""
-    if is_sharded(variables) and model.compute.gathers_once:
-        return [sampled_from]
+    gathers = is_sharded(variables) and model.compute.gathers_once
     copies = []
     for name, tree in variables.items():
-        stored = jax.tree.leaves(tree["layers"], is_leaf=is_list)
+        stored = jax.tree.leaves_with_path(tree["layers"], is_leaf=is_list)
         listed = jax.tree.leaves(sampled_from[name]["layers"], is_leaf=is_list)
-        for before, after in zip(stored, listed, strict=True):
-            if not is_list(before) or before[0].dtype != after[0].dtype:
+        for (path, before), after in zip(stored, listed, strict=True):
+            is_gathered = gathers and not is_of_experts(path)
+            if is_gathered or not is_list(before) or before[0].dtype != after[0].dtype:
                 copies.append(after)
+    if gathers:
+        return [*copies, sampled_from["params"] | {"layers": None}]
     head = sampled_from["params"]["lm_head"]
     table = variables["params"]["embed_tokens" if model.arch.tied_embeddings else "lm_head"]
     if head["weight"].dtype != table["weight"].dtype:

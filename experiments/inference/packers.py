@@ -63,6 +63,7 @@ def tree_packer(arch: Architecture, layout: Layout, micro_batch_tokens: int) -> 
         filled = int(layout.trained.any(-1).sum(-1).max())
         most_rows = power_of_two(max(filled, rows // layout.rows_per_episode))
     block = 32 if arch.is_small else 64
-    nodes = next_multiple(max(micro_batch_tokens, layout.rows_per_example * width), block)
-    packing = TreePacking(nodes, block, layout.rows_per_example, most_rows)
+    longest = next_multiple(width, block) if arch.is_recurrent else width
+    nodes = next_multiple(max(micro_batch_tokens, layout.rows_per_example * longest), block)
+    packing = TreePacking(nodes, block, layout.rows_per_example, most_rows, arch.is_recurrent)
     return functools.partial(pack_tree, packing=packing)

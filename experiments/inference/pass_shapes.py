@@ -14,7 +14,7 @@ from turnax.experiments.inference.pool_manager import SPARE_SLOTS
 _DRAFTED_BLOCK = 4  # tokens
 _MARGIN = 1.15  # by which drafts must promise to be faster. Twice that changes the shape mid-turn
 _POOL_BLOCK = 8  # tokens of prefill. Narrow blocks waste little, and can be shared
-_NARROWEST_BLOCK, _ROWS_PASS = 64, 1024  # tokens of prefill, in a cache of rows
+_NARROWEST_BLOCK = 64  # tokens of prefill, in a cache of rows
 _FEWEST_KEYS = 512
 
 
@@ -30,11 +30,14 @@ class PassShapes:
         """`rows` are those of one device."""
         self._rows = rows
         self._max_tokens = max_tokens
-        self._caches_rows = model.compute.caches_rows
+        self._caches_rows = model.caches_rows
         self._is_small = model.arch.is_small
         # Loading the weights once costs about as much as computing this many tokens.
         self._pass_cost = 256 if self._caches_rows else 32
-        widths = [1] if self._is_small else [1, _DRAFTED_BLOCK]
+        # A row with several blocks gets a pass for each, as a recurrent state needs.
+        self._rows_pass = 1024 if model.compute.caches_rows else 256  # tokens of prefill
+        # A recurrent state could not take back a draft that is rejected.
+        widths = [1] if self._is_small or model.arch.is_recurrent else [1, _DRAFTED_BLOCK]
         if self._caches_rows:
             self.decoding = [PassShape(rows, width) for width in widths]
         elif self._is_small:  # its passes cost little more than their tokens, so they are small
@@ -72,7 +75,7 @@ class PassShapes:
         """Chooses the width of the blocks in which this many new tokens of a row are prefilled."""
         if not self._caches_rows:
             return _POOL_BLOCK
-        return min(max(power_of_two(tokens), _NARROWEST_BLOCK), _ROWS_PASS)
+        return min(max(power_of_two(tokens), _NARROWEST_BLOCK), self._rows_pass)
 
     def prefill_keys(self, longest: int) -> int:
         """In a cache of rows, prefill reads 1,024, 4,096, 16,384 … positions."""
@@ -87,7 +90,7 @@ class PassShapes:
         What does not fill a large pass is padded to one, or takes small passes if that is cheaper.
         """
         if self._caches_rows:
-            small = large = _ROWS_PASS // width
+            small = large = self._rows_pass // width
         else:
             small, large = (16, 16) if self._is_small else (8, 64)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from turnax.algos.policy import decoding, generation
+from turnax.algos.policy.experts import routes_at
 from turnax.algos.policy.generation import PassShape
 from turnax.algos.policy.transformer import Transformer, Variables
 from turnax.experiments.core.devices import Devices, mesh
@@ -28,6 +29,7 @@ class SamplerPrograms(NamedTuple):
     empty_cache: Any
     prefill: Any
     copy_rows: Any
+    routes: Any
     generate: Callable[[PassShape], Any]
 
 
@@ -78,7 +80,8 @@ def sampler_programs(specs: Any, model: Transformer, devices: Devices) -> Sample
     passes = functools.partial(generation.prefill, model)
     prefill = _on_devices(passes, devices, (specs, SPLIT, SPLIT, SPLIT), SPLIT, donate_argnums=1)
     copy_rows = _on_devices(generation.copy_rows, devices, SPLIT, SPLIT, donate_argnums=0)
-    return SamplerPrograms(empty_cache, prefill, copy_rows, generate)
+    routes = _on_devices(routes_at, devices, (SPLIT, WHOLE), SPLIT)
+    return SamplerPrograms(empty_cache, prefill, copy_rows, routes, generate)
 
 
 def _on_devices(

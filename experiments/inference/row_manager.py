@@ -6,6 +6,7 @@ Rows cannot share slots, so tokens that another row has computed are copied from
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from turnax.experiments.inference.contexts import Block, CacheManager
 
@@ -39,7 +40,7 @@ class RowManager(CacheManager):
         """Rows are copied in turn, so one whose source has been written over starts empty."""
         overwritten = set()
         for row, source, length in zip(rows, sources, lengths, strict=True):
-            self.length[row] = 0 if source in overwritten else length
+            self.length[row] = 0 if source in overwritten else self.reusable(source, length)
             if self.length[row] and source != row:
                 self.tokens[row] = self.tokens[source]
                 self._copies.append((source, row))
@@ -48,3 +49,10 @@ class RowManager(CacheManager):
     def take_copies(self) -> list[tuple[int, int]]:
         copies, self._copies = self._copies, []
         return copies
+
+
+class RecurrentRowManager(RowManager):
+    """A recurrent state sums up all of its row's tokens, so it serves the whole row or nothing."""
+
+    def reusable(self, rows: ArrayLike | slice, lengths: ArrayLike) -> np.ndarray:
+        return np.where(self.length[rows] == lengths, lengths, 0)  # type: ignore[index]

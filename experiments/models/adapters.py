@@ -25,7 +25,17 @@ class Adapter(NamedTuple):
     scale: np.ndarray  # [rank]
 
 
-Adapters = Mapping[str, Sequence[Adapter]]  # by projection, and then by layer
+Adapters = Mapping[str, Sequence[Adapter]]  # by projection, and then by repeat of the period
+
+
+def modules_of(collection: Variables) -> dict[str, dict[str, Any]]:
+    """Finds the layers' modules, by names such as `q_proj`, or `block_3.q_proj` in a period."""
+
+    def is_module(_: Any, node: dict[str, Any]) -> bool:
+        return not any(isinstance(child, dict) for child in node.values())
+
+    layers = collection.get("layers")
+    return dict(flatten_dict(layers, is_leaf=is_module, sep=".")) if layers else {}
 
 
 def joined(adapters: Sequence[Adapter]) -> Adapter:
@@ -39,8 +49,8 @@ def joined(adapters: Sequence[Adapter]) -> Adapter:
 
 def all_adapters(arch: Architecture, variables: Variables) -> Adapters:
     """Reads a policy's frozen and trained adapters, and joins them into one for each weight."""
-    frozen = by_layer(variables.get(FROZEN_LORA, {})).get("layers", {})
-    trained = by_layer(variables.get("lora", {})).get("layers", {})
+    frozen = modules_of(by_layer(variables.get(FROZEN_LORA, {})))
+    trained = modules_of(by_layer(variables.get("lora", {})))
     trained_scale = np.full(arch.lora_rank, arch.lora_scale, np.float32)
 
     def of_layer(name: str, i: int) -> Adapter:
@@ -59,7 +69,9 @@ def all_adapters(arch: Architecture, variables: Variables) -> Adapters:
 def as_frozen(adapters: Adapters) -> Variables:
     """Returns the `frozen_lora` collection of these adapters, or nothing if there are none."""
     lists = {
-        (FROZEN_LORA, "layers", name, key): [getattr(adapter, key) for adapter in layers]
+        (FROZEN_LORA, "layers", *name.split("."), key): [
+            getattr(adapter, key) for adapter in layers
+        ]
         for name, layers in adapters.items()
         for key in Adapter._fields
     }
@@ -86,11 +98,11 @@ def merge_adapters(arch: Architecture, variables: Variables) -> Variables:
         return LazyArray(weight.shape, np.dtype(np.float32), read)
 
     variables = by_layer(variables)
-    layers = variables["params"]["layers"]
-    for name, own in variables.get(FROZEN_LORA, {}).get("layers", {}).items():
+    layers = modules_of(variables["params"])
+    for name, own in modules_of(variables.get(FROZEN_LORA, {})).items():
         parts = zip(layers[name]["weight"], own["up"], own["down"], own["scale"], strict=True)
         layers[name]["weight"] = [lazily(plus_frozen, *part) for part in parts]
-    for name, own in variables.get("lora", {}).get("layers", {}).items():
+    for name, own in modules_of(variables.get("lora", {})).items():
         pairs = zip(layers[name]["weight"], own["up"], own["down"], strict=True)
         layers[name]["weight"] = [lazily(plus, *pair, arch.lora_scale) for pair in pairs]
     return {"params": variables["params"]}

@@ -29,6 +29,7 @@ from turnax.experiments.models.template import (
     Template,
     Tools,
     is_trained,
+    tool_call,
 )
 from turnax.experiments.models.turn_format import (
     TurnFormat,
@@ -132,6 +133,17 @@ class Chat:
         """Returns what the agent would sample to say this, the end-of-turn token included."""
         own = self.format(tools, history)
         return self._ended(self.pieces.encode(self._text_to_say(own, message, tools), own.prompt))
+
+    def call_start(
+        self, names: Sequence[str], tools: Tools, history: Sequence[Message]
+    ) -> list[int]:
+        """Returns the tokens with which every turn begins that only calls one of these tools."""
+        arguments: list[dict[str, int]] = [{}, {"a": 1}, {"Z": 1}]
+        calls = [tool_call(names[0], own) for own in arguments]
+        calls += [tool_call(name, {}) for name in names[1:]]
+        said = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls)
+        first, *others = (self.turn(message, tools, history) for message in said)
+        return first[: min(common_length(first, other) for other in others)]
 
     def between(
         self,

@@ -44,6 +44,7 @@ def preferred_compute(
         tree_attention=_KERNELS.get(platform, "xla") if precision == "bfloat16" else "xla",
         unroll=unroll,
         caches_rows=True,
+        batches_experts=True,
         keeps_rounded=precision == "bfloat16",
     )
 

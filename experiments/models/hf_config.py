@@ -3,6 +3,8 @@
 import pkgutil
 
 from turnax.algos.policy.architecture import Architecture
+from turnax.algos.policy.attention import AttentionSpec
+from turnax.algos.policy.rope import Yarn
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.models.families.family import Family, HFConfig, Multimodal, Unsupported
 from turnax.experiments.models.families.parts import ImpossibleSizes
@@ -11,6 +13,12 @@ FAMILIES = {  # by `model_type`, each as its file in `families/` and its name th
     "llama": "llama:LLAMA",
     "qwen2": "qwen:QWEN2",
     "qwen3": "qwen:QWEN3",
+    "qwen3_moe": "qwen3_moe:QWEN3_MOE",
+    "qwen3_5_text": "qwen3_5:QWEN3_5",
+    "qwen3_5_moe_text": "qwen3_5:QWEN3_5_MOE",
+    "granite": "granite:GRANITE",
+    "granitemoe": "granite:GRANITE_MOE",
+    "granitemoehybrid": "granite:GRANITE4",
     "mistral": "mistral:MISTRAL",
     "ministral": "mistral:MISTRAL",
     "smollm3": "smollm3:SMOLLM3",
@@ -62,6 +70,16 @@ def read_architecture(config: HFConfig, source: str) -> Architecture:
         raise UserError(f"the config.json of {source} has no {error}") from None
     except (UserError, TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise UserError(f"the config.json of {source} has a bad value: {error}") from None
+
+
+def context_length(config: HFConfig, arch: Architecture) -> int:
+    """YaRN lengthens the context, although those who turn it on leave the config's length alone."""
+    mixers = (block.mixer for block in arch.period if isinstance(block.mixer, AttentionSpec))
+    scalings = (kind.rope_scaling for mixer in mixers for kind in mixer.layer_types)
+    lengths = [
+        x.factor * x.original_max_position_embeddings for x in scalings if isinstance(x, Yarn)
+    ]
+    return int(max([config.get("max_position_embeddings") or 2048, *lengths]))
 
 
 def _architecture(config: HFConfig) -> Architecture:

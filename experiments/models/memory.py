@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.compute import ComputeConfig
+from turnax.algos.policy.experts import is_of_experts
 from turnax.algos.policy.initialization import weight_shapes
 from turnax.algos.policy.transformer import Transformer
 from turnax.algos.sizes import power_of_two
@@ -68,12 +69,13 @@ def within_memory(
     if trains and (config.rl.lag or config.rl.teacher or config.rl.judge):
         free = 2 * spare  # an update runs meanwhile, or other models take an unknown share
     itemsize = jnp.dtype(compute.dtype).itemsize
+    experts = itemsize * _expert_weights(arch)  # which the sampler leaves sharded
     whole_copy = itemsize * sum(_weight_counts(arch).values()) + 4 * arch.vocab_size * arch.width
-    gathers_once = config.shard and whole_copy <= free / 2
-    if gathers_once:
-        free -= whole_copy
-    elif trains and not arch.lora_rank:
-        free -= whole_copy / (devices if config.shard else 1)
+    gathers_once = config.shard and whole_copy - experts <= free / 2
+    gathered = whole_copy - experts if gathers_once else 0
+    free -= gathered
+    if trains and not arch.lora_rank:
+        free -= (whole_copy - gathered) / (devices if config.shard else 1)
     return dataclasses.replace(
         compute,
         spare_bytes=int(spare),
@@ -88,19 +90,24 @@ def _weight_counts(arch: Architecture) -> dict[str, int]:
     return {name: sum(x.size for x in jax.tree.leaves(tree)) for name, tree in shapes}
 
 
-def most_episodes(config: Config, compute: ComputeConfig, trained: int, evaluated: int) -> int:
+def _expert_weights(arch: Architecture) -> int:
+    weights = jax.tree.leaves_with_path(weight_shapes(arch))
+    return sum(x.size for path, x in weights if is_of_experts(path))
+
+
+def most_episodes(config: Config, model: Transformer, trained: int, evaluated: int) -> int:
     """Chooses how many rows are worth having, for requests of these numbers of episodes.
 
     In a cache of rows, an idle row costs as much as a busy one, so evaluation makes do with RL's.
     """
-    if compute.caches_rows and "rl" in config.plan:
+    if model.caches_rows and "rl" in config.plan:
         return config.rl.tasks * config.rl.group_size
     return max(trained, evaluated)
 
 
 def rows_that_fit(model: Transformer, tokens: int, devices: Devices) -> int:
     """Computes the default of `rollout.parallel`: contexts of that length to keep in the cache."""
-    cache = jax.eval_shape(lambda: model.empty_cache(tokens))
+    cache = jax.eval_shape(lambda: model.empty_cache(tokens, 1 if model.caches_rows else None))
     rows = model.compute.cache_bytes // bytes_per_device(cache)
     if model.compute.has_own_memory:
         return min(max(rows, 1), 256) * len(devices)

@@ -17,7 +17,7 @@ from turnax.algos.policy.transformer import Transformer
 from turnax.experiments.core.errors import UserError, describe, suggestion
 from turnax.experiments.core.files import read_json_object
 from turnax.experiments.models.chat import Chat
-from turnax.experiments.models.hf_config import read_architecture, text_config
+from turnax.experiments.models.hf_config import context_length, read_architecture, text_config
 from turnax.experiments.models.origin import Origin
 from turnax.experiments.models.template import Message, Tools
 from turnax.experiments.models.tiny import is_tiny, tiny_chat
@@ -113,7 +113,7 @@ def read_model(
             templates = _with_defaults(templates, template_kwargs, tokenizer.special_tokens_map)
             files |= {_template_file(name): text.encode() for name, text in templates.items()}
         chat = _chat(tokenizer, templates, folder, config, arch.vocab_size, lender)
-    return Model(arch, chat, config.get("max_position_embeddings") or 2048, files)
+    return Model(arch, chat, context_length(config, arch), files)
 
 
 def tiny_model(files: dict[str, bytes]) -> Model:

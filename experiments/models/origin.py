@@ -18,4 +18,5 @@ def origin_of(name: str, revision: str | None, folder: Path) -> Origin:
     config = read_json_object(folder / "config.json")
     if Path(name).is_dir():
         name = str(Path(name).absolute())
-    return Origin(name, revision, is_multimodal=multimodal_of(config) is not None)
+    multimodal = multimodal_of(config)
+    return Origin(name, revision, is_multimodal=bool(multimodal and multimodal.loads_whole))

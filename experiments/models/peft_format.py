@@ -14,7 +14,8 @@ from turnax.algos.policy.initialization import weight_shapes
 from turnax.experiments.config.validation import checked
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import read_json_object, write_json
-from turnax.experiments.models.adapters import Adapter, Adapters, joined
+from turnax.experiments.models.adapters import Adapter, Adapters, joined, modules_of
+from turnax.experiments.models.families.family import layers_of
 from turnax.experiments.models.hf_config import family_of
 from turnax.experiments.models.origin import Origin
 from turnax.experiments.models.weights import read_tensors
@@ -133,8 +134,7 @@ def read_adapter(folder: Path, config: AdapterConfig, arch: Architecture) -> Ada
 
     adapters = {}
     for name, shape in _projection_shapes(arch).items():
-        names = [_module_name(arch, name, repeat) for repeat in range(arch.repeats)]
-        layers = [adapter_of(modules.get(own), *shape) for own in names]
+        layers = [adapter_of(modules.get(own), *shape) for own in _module_names(arch, name)]
         if rank := max(len(own.scale) for own in layers):
             adapters[name] = [_padded(own, rank) for own in layers]
     if tensors:
@@ -153,18 +153,22 @@ def write_adapter(folder: Path, arch: Architecture, adapters: Adapters, base: Or
     rank = max(len(layers[0].scale) for layers in adapters.values())
     start = "model.language_model." if base.is_multimodal else "model."
     tensors = {}
+    ends: dict[str, None] = {}  # of the modules' names, in order
     for name, layers in adapters.items():
-        for i, own in enumerate(layers):
+        for in_text_model, own in zip(_module_names(arch, name), layers, strict=True):
             padded = _padded(own, rank)
-            module = start + _module_name(arch, name, i).removeprefix("model.")
+            module = start + in_text_model.removeprefix("model.")
+            ends[module.rpartition(".")[2]] = None
             tensors[_tensor_name(module, "A")] = padded.down
             tensors[_tensor_name(module, "B")] = padded.up * (padded.scale / scale)
     contiguous = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
     save_file(contiguous, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
-    targets: str | list[str] = list(adapters)
+    targets: str | list[str] = list(ends)
     if base.is_multimodal:  # whose vision model has projections of the same names
-        targets = rf"{re.escape(start)}.*\.({'|'.join(adapters)})"
+        targets = rf"{re.escape(start)}.*\.({'|'.join(ends)})"
+    elif arch.experts_per_token:  # PEFT would take `up_proj` to mean the experts' matrices too
+        targets = "|".join(re.escape(x) for name in adapters for x in _module_names(arch, name))
     alpha = round(scale * rank, 12)
     config = {
         "peft_type": "LORA",
@@ -204,10 +208,11 @@ def _fullmatch(pattern: str, module: str) -> re.Match[str] | None:
         raise UserError(f"{ADAPTER_CONFIG} has a bad pattern, {pattern!r}: {error}") from None
 
 
-def _module_name(arch: Architecture, projection: str, repeat: int) -> str:
-    """Returns transformers' full name for a projection of one layer, such as its `q_proj`."""
-    weight = family_of(arch.family).weight_name(("layers", projection, "weight"), repeat)
-    return weight.removesuffix(".weight")
+def _module_names(arch: Architecture, projection: str) -> list[str]:
+    """Returns transformers' full names for a projection, such as `q_proj`, in each repeat."""
+    family, path = family_of(arch.family), ("layers", *projection.split("."), "weight")
+    layers = layers_of(path, arch.repeats, len(arch.period))
+    return [family.weight_name(path, layer).removesuffix(".weight") for layer in layers]
 
 
 def _tensor_name(module: str, letter: str) -> str:
@@ -223,8 +228,8 @@ def _first_match(patterns: dict[str, Any], module: str, default: float) -> float
 
 
 def _projection_shapes(arch: Architecture) -> dict[str, tuple[int, int]]:
-    layers = weight_shapes(arch)["params"]["layers"]
-    return {name: x["weight"].shape[1:] for name, x in layers.items() if name.endswith("_proj")}
+    adapted = modules_of(weight_shapes(dataclasses.replace(arch, lora_rank=1))["lora"])
+    return {name: (x["up"].shape[1], x["down"].shape[2]) for name, x in adapted.items()}
 
 
 def _padded(adapter: Adapter, rank: int) -> Adapter:

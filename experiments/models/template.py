@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from turnax.envs.turns import GRANITE_CALLS
 from turnax.experiments.core.errors import UserError, describe
 from turnax.experiments.models.control_tokens import MARK
 
@@ -38,7 +39,7 @@ class Template:
         self._render = render
         offer = self._text([QUESTION], SOME_TOOLS, True)
         self.knows_tools = MARK in offer
-        self._asks_for_tags = "<tool_call>" in offer
+        self._call_tag = next((tag for tag in ("<tool_call>", GRANITE_CALLS) if tag in offer), "")
         # A model with named templates has another one for conversations with tools.
         self._needs = {False: self._find_needs(()), True: self._find_needs(SOME_TOOLS)}
 
@@ -47,7 +48,7 @@ class Template:
             messages, tools = as_plain_text(messages, tools), ()
         needs = self._needs[bool(tools)]
         if needs.calls_in_content:
-            messages = [_with_calls_in_content(m, self._asks_for_tags) for m in messages]
+            messages = [_with_calls_in_content(m, self._call_tag) for m in messages]
         if needs.results_as_user:
             messages = [m | {"role": "user"} if m["role"] == "tool" else m for m in messages]
         if needs.call_ids:
@@ -131,21 +132,24 @@ def system_with_tools(system: str, tools: Tools) -> str:
     return "\n".join([system, how, *lines]).lstrip("\n")
 
 
-def calls_as_text(message: Message, tagged: bool = False) -> str:
-    """A message's content, and then each of its tool calls as a line of JSON."""
+def calls_as_text(message: Message, tag: str = "") -> str:
+    """A message's content, and then its tool calls in JSON, with the tag that a model asks for."""
     calls = [
         json.dumps(
             {key: call["function"][key] for key in ("name", "arguments")}, ensure_ascii=False
         )
         for call in message.get("tool_calls", ())
     ]
-    calls = [f"<tool_call>\n{call}\n</tool_call>" for call in calls] if tagged else calls
+    if calls and tag == GRANITE_CALLS:
+        calls = [f"{tag}[{', '.join(calls)}]"]
+    elif tag:
+        calls = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
-def _with_calls_in_content(message: Message, tagged: bool) -> Message:
+def _with_calls_in_content(message: Message, tag: str) -> Message:
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": calls_as_text(message, tagged)}
+    return rest | {"content": calls_as_text(message, tag)}
 
 
 def _with_ids(messages: Sequence[Message]) -> list[Message]:

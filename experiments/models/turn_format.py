@@ -107,7 +107,7 @@ class TurnFormat:
         )  # bare JSON is then the model's syntax
         if message.get("tool_calls") or not names or is_plain or not self._calls_can_be_read:
             return message
-        turn = parse_turn(message["content"], names)
+        turn = parse_turn(message["content"], names, schemas=tools)
         if not turn.calls:
             return message
         content = thought + turn.content if turn.content else thought.rstrip()

@@ -20,7 +20,8 @@ from turnax.algos.policy.transformer import Variables
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import read_json_object, write_json
 from turnax.experiments.core.lazy import LazyArray, as_float32, stacked
-from turnax.experiments.models.families.family import Family, WeightPath
+from turnax.experiments.models.expert_tensors import with_experts_apart, with_experts_stacked
+from turnax.experiments.models.families.family import Family, WeightPath, layers_of
 from turnax.experiments.models.hf_config import family_of
 
 FILE_BYTES = 2 * 10**9  # the most that is held, and written to one file
@@ -41,7 +42,7 @@ def read_weights(folder: Path, arch: Architecture) -> Variables:
         stored.setdefault(_EMBEDDINGS, stored[_HEAD])
     missing = []
     for path, x in flatten_dict(weight_shapes(arch)["params"]).items():
-        names = _names(family, path, x)
+        names = _names(family, path, x, len(arch.period))
         shape = x.shape[1:] if path[0] == "layers" else x.shape
         missing += [name for name in names if name not in stored]
         for name in (name for name in names if name in stored and stored[name].shape != shape):
@@ -78,11 +79,12 @@ def stored_tensors(folder: Path, family: Family) -> dict[str, LazyArray]:
     files = [_SINGLE]
     if not (folder / _SINGLE).is_file():
         files = sorted(set(read_json_object(folder / _INDEX).get("weight_map", {}).values()))
-    return {
+    tensors = {
         family.text_name(name): tensor
         for file in files
         for name, tensor in read_tensors(folder / file, family.is_text).items()
     }
+    return with_experts_stacked(tensors)
 
 
 def read_tensors(
@@ -103,7 +105,10 @@ def write_weights(folder: Path, arch: Architecture, variables: Variables) -> Non
     """Writes the `params` collection, each weight in the dtype that it has."""
     from huggingface_hub import split_state_dict_into_shards_factory
 
-    tensors = dict(_named(family_of(arch.family), variables, "params"))
+    family = family_of(arch.family)
+    tensors = dict(_named(family, variables, "params", len(arch.period)))
+    if family.splits_experts:
+        tensors = with_experts_apart(tensors)
     split = split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda x: x.nbytes,
@@ -126,7 +131,7 @@ def fingerprint(variables: Variables) -> str:
         return x.ravel()[:: max(x.size // 1024, 1)].astype(np.float32).tobytes()
 
     family = family_of("llama")  # the names only put the arrays in order
-    arrays = [*_named(family, variables, "params"), *_named(family, variables, FROZEN_LORA)]
+    arrays = [*_named(family, variables, "params", 1), *_named(family, variables, FROZEN_LORA, 1)]
     samples = sorted((name, sample(np.asarray(x))) for name, x in arrays)
     return hashlib.sha256(b"".join(data for _, data in samples)).hexdigest()[:16]
 
@@ -156,16 +161,19 @@ def _count(layers: Any) -> int:
     return len(layers) if isinstance(layers, list) else int(layers.shape[0])
 
 
-def _named(family: Family, variables: Variables, collection: str) -> Iterator[tuple[str, Any]]:
+def _named(
+    family: Family, variables: Variables, collection: str, period: int
+) -> Iterator[tuple[str, Any]]:
     for path, x in flatten_dict(by_layer(variables.get(collection, {}))).items():
-        yield from zip(_names(family, path, x), x if path[0] == "layers" else [x], strict=True)
+        arrays = x if path[0] == "layers" else [x]
+        yield from zip(_names(family, path, x, period), arrays, strict=True)
 
 
-def _names(family: Family, path: WeightPath, x: Any) -> list[str]:
+def _names(family: Family, path: WeightPath, x: Any, period: int) -> list[str]:
     """Lists the names of one weight in the files, where each layer has its own."""
     if path[0] != "layers":
         return [family.weight_name(path, None)]
-    return [family.weight_name(path, repeat) for repeat in range(_count(x))]
+    return [family.weight_name(path, layer) for layer in layers_of(path, _count(x), period)]
 
 
 def _read(path: Path, key: str) -> Any:

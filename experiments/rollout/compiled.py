@@ -138,6 +138,9 @@ def open_compiled(
     tokenized: TokenizedEnv, config: Config, devices: Devices
 ) -> CompiledRollouts | None:
     """That takes an environment in pure JAX, and a model whose tokens are its symbols."""
+    arch = tokenized.model.arch
+    if arch.is_recurrent or arch.experts_per_token:  # only the engine keeps their caches
+        return None
     if tokenized.env.jax_env is None or not tokenized.knows_symbols or config.compile == "model":
         return None
     return CompiledRollouts(tokenized, config.rollout.parallel, devices)

@@ -156,4 +156,5 @@ class _Scheduler:
         for row, runner in runners.items():
             turn = GenerationRequest(runner.turn_tokens, self._request.temperature)
             turn.top_tokens = self._request.top_tokens
+            turn.with_routes = not self._request.is_evaluation
             self._engine.add(row, turn, runner.context, noise[row])

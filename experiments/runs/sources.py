@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from turnax.experiments.config.env_lists import as_env_key
 from turnax.experiments.config.loading import flatten, to_dict
-from turnax.experiments.config.paths import COMMAND_KEY, paths_in
+from turnax.experiments.config.paths import COMMAND_KEY, TOOLS_KEY, paths_in
 from turnax.experiments.config.schema import Config
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.files import sha256
@@ -73,7 +73,7 @@ def _files(key: str, value: object) -> Iterator[tuple[Path, Path]]:
             yield from ((path, path / name) for name in names)
         elif path.suffix == ".py":
             yield from _with_imports(path.parent, path)
-        elif key != COMMAND_KEY or path.suffix in _CODE:  # a command may also name its outputs
+        elif key not in (COMMAND_KEY, TOOLS_KEY) or path.suffix in _CODE:  # a command has outputs
             yield path.parent, path
     if key == "env.name" and ":" in str(value) and ".py:" not in str(value):  # MODULE:ID
         for root, path in _modules(str(value).partition(":")[0], _user_roots()):

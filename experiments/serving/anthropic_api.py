@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from turnax.experiments.data.fields import BadField, expect
@@ -18,6 +18,7 @@ from turnax.experiments.serving.protocol import (
     Stream,
     conversation,
     event,
+    forced_tools,
     number,
     optional,
     stop_sequences,
@@ -36,7 +37,10 @@ _HONOURED = {"model", "messages", "system", "tools", "max_tokens", "temperature"
 _HONOURED |= {"stream", "thinking"}
 _NO_EFFECT = {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"}
 _NO_EFFECT |= {"user_profile_id", "workspace_id"}
-_NEUTRAL: dict[str, list[Any]] = {"tool_choice": ["auto", "none"], "output_config": [{}]}
+_NEUTRAL: dict[str, list[Any]] = {
+    "tool_choice": ["auto", "none", "any", "tool"],
+    "output_config": [{}],
+}
 
 
 def read_request(body: Json) -> ChatRequest:
@@ -53,10 +57,14 @@ def read_request(body: Json) -> ChatRequest:
         expect(tool, dict, f"tools[{i}]", "a tool").get("type") for i, tool in enumerate(tools)
     )
     refused += [f"tools[{i}].type" for i, kind in enumerate(kinds) if kind not in (None, "custom")]
+    offered = read_tools(tools, "tools")
+    named = {"any": None, "tool": choice.get("name", "")}
+    kind = str(choice.get("type"))
     return ChatRequest(
         model=optional(body, "model", str, "a name") or "",
         messages=messages,
-        tools=read_tools(tools, "tools"),
+        tools=offered,
+        must_call=forced_tools(offered, named[kind]) if kind in named else (),
         may_call=choice.get("type") != "none",
         parallel_calls=not choice.get("disable_parallel_tool_use"),
         shows_reasoning=thinking.get("type") in ("enabled", "adaptive")
@@ -70,7 +78,8 @@ def read_request(body: Json) -> ChatRequest:
     )
 
 
-def response(query: ChatRequest, reply: ChatReply) -> Json:
+def response(query: ChatRequest, replies: Sequence[ChatReply]) -> Json:
+    (reply,) = replies
     texts = {"thinking": reply.reasoning * query.shows_reasoning, "text": reply.content}
     content = [_block(kind, text) for kind, text in texts.items() if text] + _tool_uses(reply)
     head = _head(query, reply.input_tokens, reply.output_tokens)
@@ -128,10 +137,10 @@ class _Stream:
     def start(self, input_tokens: int) -> str:
         return _event("message_start", message=_head(self._query, input_tokens, 0))
 
-    def reasoning(self, piece: str) -> str:
+    def reasoning(self, piece: str, choice: int) -> str:
         return self._add("thinking", piece) if self._query.shows_reasoning else ""
 
-    def text(self, piece: str) -> str:
+    def text(self, piece: str, choice: int) -> str:
         return self._add("text", piece)
 
     def _add(self, kind: str, piece: str) -> str:
@@ -146,7 +155,8 @@ class _Stream:
     def _close(self) -> str:
         return _event("content_block_stop", index=len(self._blocks) - 1) * bool(self._blocks)
 
-    def end(self, reply: ChatReply) -> str:
+    def end(self, replies: Sequence[ChatReply]) -> str:
+        (reply,) = replies
         events = [self._close()]
         for index, use in enumerate(_tool_uses(reply), len(self._blocks)):
             delta = {"type": "input_json_delta", "partial_json": json.dumps(use["input"])}

@@ -18,7 +18,7 @@ from turnax.experiments.core.addresses import is_loopback
 from turnax.experiments.core.errors import UserError, describe
 from turnax.experiments.core.redaction import SHORTEST_KEY, is_words, redacted
 from turnax.experiments.data.fields import BadField
-from turnax.experiments.serving import anthropic_api, openai_api
+from turnax.experiments.serving import anthropic_api, openai_api, responses_api
 from turnax.experiments.serving.episodes import NO_EPISODE, BadVerdict, OpenEpisodes, read_report
 from turnax.experiments.serving.http import Backend, HttpRequest, json_object, json_response
 from turnax.experiments.serving.protocol import Api, ApiError, Json
@@ -48,6 +48,7 @@ class Server:
         ]
         handlers: list[tuple[str, _Handler, str]] = [
             ("chat/completions", functools.partial(self._answer, self.backend.answer), "POST"),
+            ("responses", functools.partial(self._answer, self.backend.answer), "POST"),
             ("messages", functools.partial(self._answer, self.backend.answer), "POST"),
             (
                 "messages/count_tokens",
@@ -174,6 +175,8 @@ def episode_urls(server: str, recorder: Recorder) -> Json:
 
 
 def _api(request: Request) -> Api:
+    if request.url.path.endswith("/v1/responses"):
+        return responses_api
     return anthropic_api if "/v1/messages" in request.url.path else openai_api
 
 
@@ -199,6 +202,6 @@ async def _body(request: Request) -> bytes:
 
 
 def _no_route(request: Request, error: Any) -> Response:
-    routes = "POST /v1/chat/completions, /v1/messages and /episodes"
+    routes = "POST /v1/chat/completions, /v1/responses, /v1/messages and /episodes"
     refusal = ApiError(error.status_code, f"{error.detail}. This server has {routes}.")
     return json_response(_api(request).error(refusal), refusal.status)

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from turnax.experiments.data.conversations import on_the_wire
@@ -11,6 +11,7 @@ from turnax.experiments.data.messages import read_messages
 from turnax.experiments.data.tools import read_tools
 from turnax.experiments.models.template import Message
 from turnax.experiments.serving.protocol import (
+    MOST_TOP_LOGPROBS,
     ApiError,
     ChatReply,
     ChatRequest,
@@ -18,6 +19,7 @@ from turnax.experiments.serving.protocol import (
     Stream,
     conversation,
     event,
+    forced_tools,
     number,
     optional,
     stop_sequences,
@@ -25,6 +27,7 @@ from turnax.experiments.serving.protocol import (
 )
 
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MOST_CHOICES = 128
 _HONOURED = {
     "model",
     "messages",
@@ -36,30 +39,35 @@ _HONOURED = {
     "stop",
 }
 _HONOURED |= {"max_tokens", "max_completion_tokens", "stream", "stream_options"}
+_HONOURED |= {"tool_choice", "logprobs", "top_logprobs"}
 _NO_EFFECT = {"metadata", "user", "safety_identifier", "store", "service_tier", "prediction"}
 _NO_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 _NEUTRAL: dict[str, list[Any]] = {
-    "tool_choice": ["auto", "none"],
     "function_call": ["none"],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "logprobs": [False],
     "logit_bias": [{}],
     "functions": [[]],
-    "top_logprobs": [0],
     "verbosity": ["medium"],
 }
 
 
 def read_request(body: Json) -> ChatRequest:
-    if body.get("n") not in (None, 1):
-        raise BadField("n", "only one choice can be sampled. Send the request once for each")
+    tools = read_tools(body.get("tools"), "tools")
+    must_call = read_tool_choice(body, tools)
+    has_logprobs = optional(body, "logprobs", bool, "true or false")
+    top = number(body, "top_logprobs", int, 0, MOST_TOP_LOGPROBS) or 0
+    if top and not has_logprobs:
+        raise BadField("top_logprobs", "it needs logprobs to be true")
     limits = [number(body, key, int, 1) for key in ("max_completion_tokens", "max_tokens")]
     options = optional(body, "stream_options", dict, "an object") or {}
     return ChatRequest(
         model=optional(body, "model", str, "a name") or "",
         messages=conversation(read_messages(body.get("messages"), "messages")),
-        tools=read_tools(body.get("tools"), "tools"),
+        tools=tools,
+        must_call=must_call or (),
+        choices=number(body, "n", int, 1, _MOST_CHOICES) or 1,
+        top_logprobs=top if has_logprobs else None,
         may_call=body.get("tool_choice") != "none",
         parallel_calls=optional(body, "parallel_tool_calls", bool, "true or false") is not False,
         max_tokens=limits[0] or limits[1],
@@ -68,18 +76,35 @@ def read_request(body: Json) -> ChatRequest:
         stop=stop_sequences(body, "stop"),
         stream=bool(optional(body, "stream", bool, "true or false")),
         stream_usage=bool(options.get("include_usage")),
-        unsupported=unsupported(body, _HONOURED | _NO_EFFECT, _NEUTRAL),
+        unsupported=unsupported(body, _HONOURED | _NO_EFFECT, _NEUTRAL)
+        + (["tool_choice"] if must_call is None else []),
     )
 
 
-def response(query: ChatRequest, reply: ChatReply) -> Json:
-    message = on_the_wire(reply.message) | {"content": reply.content}
-    if reply.reasoning:
-        message["reasoning_content"] = reply.reasoning
-    if "tool_calls" in message:
-        message["content"] = message["content"] or None
-    choice = {"index": 0, "message": message, "finish_reason": _reason(reply), "logprobs": None}
-    return _head(query, "chat.completion") | {"choices": [choice], "usage": _usage(reply)}
+def read_tool_choice(body: Json, tools: Sequence[Json]) -> list[str] | None:
+    """Lists the tools of which one must be called. It is None for a choice of an unknown kind."""
+    match body.get("tool_choice"):
+        case None | "auto" | "none":
+            return []
+        case "required":
+            return forced_tools(tools)
+        case {"type": "function", "function": {"name": str(name)}}:
+            return forced_tools(tools, name)
+        case {"type": "function", "name": str(name)}:  # as the Responses API spells it
+            return forced_tools(tools, name)
+    return None
+
+
+def response(query: ChatRequest, replies: Sequence[ChatReply]) -> Json:
+    choices = []
+    for index, reply in enumerate(replies):
+        message = on_the_wire(reply.message) | {"content": reply.content}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+        choices.append({"index": index, "message": message} | _ending(query, reply))
+    return _head(query, "chat.completion") | {"choices": choices, "usage": _usage(replies)}
 
 
 def stream(query: ChatRequest) -> Stream:
@@ -115,28 +140,32 @@ def join_events(events: Iterable[Json]) -> Json:
 
 class _Stream:
     def __init__(self, query: ChatRequest) -> None:
-        self._head, self._with_usage = _head(query, "chat.completion.chunk"), query.stream_usage
+        self._query = query
+        self._head = _head(query, "chat.completion.chunk")
 
     def start(self, input_tokens: int) -> str:
-        return self._chunk({"role": "assistant", "content": ""})
+        opening = {"role": "assistant", "content": ""}
+        return "".join(self._chunk(choice, opening) for choice in range(self._query.choices))
 
-    def reasoning(self, piece: str) -> str:
-        return self._chunk({"reasoning_content": piece})
+    def reasoning(self, piece: str, choice: int) -> str:
+        return self._chunk(choice, {"reasoning_content": piece})
 
-    def text(self, piece: str) -> str:
-        return self._chunk({"content": piece})
+    def text(self, piece: str, choice: int) -> str:
+        return self._chunk(choice, {"content": piece})
 
-    def end(self, reply: ChatReply) -> str:
-        calls = enumerate(on_the_wire(reply.message).get("tool_calls", ()))
-        events = [self._chunk({"tool_calls": [call | {"index": i}]}) for i, call in calls]
-        events.append(self._chunk({}, _reason(reply)))
-        if self._with_usage:
-            events.append(event(self._head | {"choices": [], "usage": _usage(reply)}))
+    def end(self, replies: Sequence[ChatReply]) -> str:
+        events = []
+        for choice, reply in enumerate(replies):
+            for i, call in enumerate(on_the_wire(reply.message).get("tool_calls", ())):
+                events.append(self._chunk(choice, {"tool_calls": [call | {"index": i}]}))
+            events.append(self._chunk(choice, {}, **_ending(self._query, reply)))
+        if self._query.stream_usage:
+            events.append(event(self._head | {"choices": [], "usage": _usage(replies)}))
         return "".join(events) + "data: [DONE]\n\n"
 
-    def _chunk(self, delta: Json, reason: str | None = None) -> str:
-        choice = {"index": 0, "delta": delta, "finish_reason": reason}
-        return event(self._head | {"choices": [choice]})
+    def _chunk(self, choice: int, delta: Json, **ending: Any) -> str:
+        own = {"index": choice, "delta": delta, "finish_reason": None} | ending
+        return event(self._head | {"choices": [own]})
 
 
 def _head(query: ChatRequest, kind: str) -> Json:
@@ -144,11 +173,14 @@ def _head(query: ChatRequest, kind: str) -> Json:
     return {"id": name, "object": kind, "created": int(time.time()), "model": query.model}
 
 
-def _reason(reply: ChatReply) -> str:
-    ending = "length" if reply.truncated else "stop"
-    return "tool_calls" if "tool_calls" in reply.message else ending
+def _ending(query: ChatRequest, reply: ChatReply) -> Json:
+    reason = "length" if reply.truncated else "stop"
+    return {
+        "finish_reason": "tool_calls" if "tool_calls" in reply.message else reason,
+        "logprobs": None if query.top_logprobs is None else {"content": reply.logprobs},
+    }
 
 
-def _usage(reply: ChatReply) -> Json:
-    read, sampled = reply.input_tokens, reply.output_tokens
+def _usage(replies: Sequence[ChatReply]) -> Json:
+    read, sampled = replies[0].input_tokens, sum(reply.output_tokens for reply in replies)
     return {"prompt_tokens": read, "completion_tokens": sampled, "total_tokens": read + sampled}

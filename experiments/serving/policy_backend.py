@@ -1,27 +1,51 @@
 """The server's backend that answers with the policy's own samples."""
 
 import asyncio
+import functools
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from starlette.responses import Response, StreamingResponse
 
-from turnax.algos.policy.details import last_entries
+from turnax.algos.policy.details import ROUTES, Details, last_entries
 from turnax.algos.trajectory import End
 from turnax.experiments.core import seeding
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.data.fields import BadField
 from turnax.experiments.inference.async_engine import AsyncEngine, AsyncRequest, EngineStoppedError
+from turnax.experiments.models.chat import Chat
 from turnax.experiments.models.template import Message, calls_as_text
 from turnax.experiments.serving import replies
+from turnax.experiments.serving.earlier_replies import EarlierReplies
 from turnax.experiments.serving.http import HttpRequest, json_response
-from turnax.experiments.serving.protocol import SAMPLING, ApiError, ChatReply, ChatRequest, event
+from turnax.experiments.serving.protocol import (
+    MOST_TOP_LOGPROBS,
+    SAMPLING,
+    ApiError,
+    ChatReply,
+    ChatRequest,
+)
 from turnax.experiments.serving.recorder import Recorder, Tokens, Turn, history_after
+from turnax.experiments.serving.streaming import stream_events
 
 _log = logging.getLogger(__name__)
 _LONGEST_TOKEN = 64  # characters, on average. A prompt that would need longer ones is not read
+
+
+class _Prompt(NamedTuple):
+    query: ChatRequest
+    parent: Turn | None
+    new_messages: list[Message]
+    context: np.ndarray
+    known: int  # of its tokens, which its parent has
+    forced: list[int]  # its last tokens, which begin a tool call for the policy and are not trained
+
+    def text_with(self, sampled: list[int], chat: Chat) -> str:
+        """Returns the text of the whole turn, given its sampled tokens."""
+        before_turn = self.context[: len(self.context) - len(self.forced)]
+        return chat.decode([*self.forced, *sampled], before_turn)
 
 
 class PolicyBackend:
@@ -32,50 +56,36 @@ class PolicyBackend:
         self._most_characters = _LONGEST_TOKEN * engine.max_tokens + longest_added
         self._overridden: set[str] = set()
         self._has_noted_limit = False
+        self._earlier = EarlierReplies()
 
     async def answer(self, call: HttpRequest) -> Response:
-        query, recorder = call.api.read_request(call.json()), call.recorder or Recorder()
+        query = self._earlier.completed(call.api.read_request(call.json()), call.recorder)
+        recorder = call.recorder or Recorder()
         if query.messages[-1]["role"] == "assistant":
             raise BadField(
                 "messages", "the last is the assistant's, and a turn cannot be begun for it"
             )
         self._check_fields(query, in_a_run=recorder.temperature is not None)
-        number = recorder.number(call.digest, call.is_retry)
+        numbers = recorder.numbers(call.digest, call.is_retry, query.choices)
         recorder.models.add(query.model[:200])
-        parent, new_messages = recorder.find(query)
-        before = parent.context() if parent else np.zeros(0, np.int32)
-        context = self._context(before, new_messages, query)
-        if len(context) >= self._engine.max_tokens:
-            recorder.limit, recorder.max_tokens = End.TOKEN_LIMIT, self._engine.max_tokens
-            raise self._overflow(len(context))
+        prompt = self._prompt(query, recorder)
 
-        async def generate(on_text: Callable[[str], None] | None = None) -> ChatReply:
-            generation = self._generation(context, query, recorder, number, on_text)
-            self._engine.submit(generation)
-            try:
-                await asyncio.wrap_future(generation.done)  # cancelled if the client leaves
-            except EngineStoppedError:
-                raise ApiError(503, "the policy has stopped sampling") from None
-            text, stop = replies.cut_at_stop(
-                self._chat.decode(generation.tokens, context), query.stop
-            )
-            message, has_all_calls = replies.as_message(text, query)
-            sampled, logp = generation.tokens, generation.logp
-            prompt = context[len(before) :].tolist()
-            details = last_entries(generation.details, len(prompt) + len(sampled))
-            tokens = Tokens(prompt, sampled, logp, generation.temperature, details)
-            truncated = not stop and not self._chat.ends_turn(generation.tokens)
-            if truncated and recorder.temperature is not None:
-                self._note_harness_limit(query, len(sampled))
-            texts = new_messages, message, query.tools, history_after(query, message)
-            is_whole = has_all_calls and not stop
-            out_of_room = truncated and len(context) + len(sampled) >= self._engine.max_tokens
-            recorder.add(number, Turn(parent, *texts, tokens, is_whole, truncated, out_of_room))
-            return ChatReply(message, len(context), len(sampled), truncated, stop)
+        async def generate(on_text: Callable[[int, str], None] | None = None) -> list[ChatReply]:
+            generations = [
+                self._generation(
+                    prompt, recorder, number, on_text and functools.partial(on_text, i)
+                )
+                for i, number in enumerate(numbers)
+            ]
+            await self._sample(generations)
+            pairs = zip(numbers, generations, strict=True)
+            made = [self._record(prompt, recorder, *pair) for pair in pairs]
+            self._earlier.keep(query, call.recorder, made[0].message)
+            return made
 
         if not query.stream:
             return json_response(call.api.response(query, await generate()))
-        events = _events(call, query, len(context), generate)
+        events = stream_events(call.api, query, len(prompt.context), generate)
         return StreamingResponse(events, media_type="text/event-stream")
 
     async def count_tokens(self, call: HttpRequest) -> Response:
@@ -88,6 +98,57 @@ class PolicyBackend:
 
     async def close(self) -> None:
         """The engine is its owner's to stop."""
+
+    def _prompt(self, query: ChatRequest, recorder: Recorder) -> _Prompt:
+        parent, new_messages = recorder.find(query)
+        before = parent.context() if parent else np.zeros(0, np.int32)
+        context = self._context(before, new_messages, query)
+        forced: list[int] = []
+        if query.must_call and len(context) < self._engine.max_tokens:
+            forced = self._chat.call_start(query.must_call, query.tools, query.messages)
+        context = np.append(context, forced).astype(np.int32)
+        if len(context) >= self._engine.max_tokens:
+            recorder.limit, recorder.max_tokens = End.TOKEN_LIMIT, self._engine.max_tokens
+            raise self._overflow(len(context))
+        return _Prompt(query, parent, new_messages, context, len(before), forced)
+
+    async def _sample(self, generations: list[AsyncRequest]) -> None:
+        """They are cancelled if the client leaves."""
+        for generation in generations:
+            self._engine.submit(generation)
+        try:
+            await asyncio.gather(*(asyncio.wrap_future(own.done) for own in generations))
+        except EngineStoppedError:
+            raise ApiError(503, "the policy has stopped sampling") from None
+
+    def _record(
+        self, prompt: _Prompt, recorder: Recorder, number: int, generation: AsyncRequest
+    ) -> ChatReply:
+        """Adds a finished turn to its episode, and makes its reply."""
+        query, context, sampled = prompt.query, prompt.context, generation.tokens
+        text, stop = replies.cut_at_stop(prompt.text_with(sampled, self._chat), query.stop)
+        message, has_all_calls = replies.as_message(text, query)
+        truncated = not stop and not self._chat.ends_turn(sampled)
+        if truncated and recorder.temperature is not None:
+            self._note_harness_limit(query, len(sampled))
+
+        read = context[prompt.known :].tolist()
+        details = _for_training(generation.details, recorder.top_tokens, len(read) + len(sampled))
+        turn = Turn(
+            parent=prompt.parent,
+            messages=prompt.new_messages,
+            reply=message,
+            tools=query.tools,
+            history=history_after(query, message),
+            tokens=Tokens(read, sampled, generation.logp, generation.temperature, details),
+            is_whole=has_all_calls and not stop,
+            truncated=truncated,
+            out_of_room=truncated and len(context) + len(sampled) >= self._engine.max_tokens,
+        )
+        recorder.add(number, turn)
+        top = query.top_logprobs
+        logprobs = [] if top is None else replies.logprobs(self._chat, generation, top)
+        return ChatReply(message, len(context), len(sampled), truncated, stop, logprobs)
 
     def _check_fields(self, query: ChatRequest, in_a_run: bool) -> None:
         """A run decides how its turns are sampled, since it must know their log-probs."""
@@ -126,17 +187,17 @@ class PolicyBackend:
 
     def _generation(
         self,
-        context: np.ndarray,
-        query: ChatRequest,
+        prompt: _Prompt,
         recorder: Recorder,
         number: int,
         on_text: Callable[[str], None] | None,
     ) -> AsyncRequest:
         engine, chat = self._engine, self._chat
+        query, context = prompt.query, prompt.context
 
         def should_stop(tokens: list[int]) -> bool:
             is_spent = len(tokens) == query.reasoning_tokens
-            text = chat.decode(tokens, context) if on_text or query.stop or is_spent else ""
+            text = prompt.text_with(tokens, chat) if on_text or query.stop or is_spent else ""
             if on_text:
                 on_text(text)
             if is_spent and replies.is_reasoning(text):
@@ -158,7 +219,11 @@ class PolicyBackend:
         room = min(query.max_tokens or room, room)
         temperature = temperature if temperature > 1e-5 else 0.0  # or logits would overflow
         about: dict[str, Any] = {"owner": recorder, "context": context, "shared": shared}
-        about["top_tokens"] = recorder.top_tokens
+        # Each number of likeliest tokens is a program to compile, so requests all get the most.
+        about["top_tokens"] = max(
+            recorder.top_tokens, MOST_TOP_LOGPROBS if query.top_logprobs else 0
+        )
+        about["with_routes"] = recorder.temperature is not None and not recorder.is_evaluation
         return AsyncRequest(room, temperature, should_stop, key=key, turn=number, **about)
 
     def _overflow(self, tokens: int) -> ApiError:
@@ -172,33 +237,7 @@ class PolicyBackend:
         )
 
 
-async def _events(
-    call: HttpRequest,
-    query: ChatRequest,
-    input_tokens: int,
-    generate: Callable[..., Coroutine[None, None, ChatReply]],
-) -> AsyncIterator[str]:
-    loop, stream, sent = asyncio.get_running_loop(), call.api.stream(query), [0, 0]
-
-    def news(*so_far: str) -> Iterator[str]:
-        for i, (text, send) in enumerate(zip(so_far, (stream.reasoning, stream.text), strict=True)):
-            if piece := text[sent[i] :]:
-                sent[i] = len(text)
-                yield send(piece)
-
-    texts: asyncio.Queue[str | None] = asyncio.Queue()
-    generating = loop.create_task(
-        generate(lambda x: loop.call_soon_threadsafe(texts.put_nowait, x))
-    )
-    generating.add_done_callback(lambda _: texts.put_nowait(None))
-    try:
-        yield stream.start(input_tokens)
-        while (text := await texts.get()) is not None:
-            if events := "".join(news(*replies.settled(text, query))):
-                yield events
-        reply = generating.result()
-        yield "".join(news(reply.reasoning, reply.content)) + stream.end(reply)
-    except ApiError as error:
-        yield event(call.api.error(error), "error")
-    finally:
-        generating.cancel()
+def _for_training(details: Details, top_tokens: int, tokens: int) -> Details:
+    """Keeps what describes a turn's new tokens, less the likeliest that only its client wanted."""
+    kept = {name: x if name == ROUTES else x[:, :top_tokens] for name, x in details.items()}
+    return last_entries({name: x for name, x in kept.items() if x.size}, tokens)

@@ -12,6 +12,7 @@ from turnax.experiments.models.template import Message
 
 Json = dict[str, Any]
 
+MOST_TOP_LOGPROBS = 20
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 # Fields that change the sampled distribution, with the values at which they do not.
 SAMPLING: dict[str, list[Any]] = {
@@ -39,6 +40,9 @@ class ChatRequest:
     messages: list[Message]
     tools: list[Json]
     may_call: bool = True
+    must_call: Sequence[str] = ()  # if any, the reply begins with a call of one of these tools
+    choices: int = 1
+    top_logprobs: int | None = None  # None for no log-probs at all
     parallel_calls: bool = True
     shows_reasoning: bool = True
     reasoning_tokens: int | None = None
@@ -49,6 +53,10 @@ class ChatRequest:
     stream: bool = False
     stream_usage: bool = False
     unsupported: Sequence[str] = ()  # fields that ask for what a policy cannot do
+    # Of the Responses API: the reply whose conversation comes before `messages`, ...
+    previous_id: str | None = None
+    instructions: str | None = None  # ... a system prompt, which no later request inherits, ...
+    reply_id: str | None = None  # ... and the id of this reply, if a later request may name it
 
 
 class ChatReply(NamedTuple):
@@ -57,6 +65,9 @@ class ChatReply(NamedTuple):
     output_tokens: int
     truncated: bool  # by a limit on tokens
     stop: str | None  # the query's stop sequence that ended it
+    logprobs: Sequence[
+        Json
+    ] = ()  # of each sampled token, in OpenAI's shape, if they were asked for
 
     @property
     def reasoning(self) -> str:
@@ -68,16 +79,16 @@ class ChatReply(NamedTuple):
 
 
 class Stream(Protocol):
-    """The server-sent events of one reply."""
+    """The server-sent events that answer one request."""
 
     def start(self, input_tokens: int) -> str: ...
 
-    def reasoning(self, piece: str) -> str: ...
+    def reasoning(self, piece: str, choice: int) -> str: ...
 
-    def text(self, piece: str) -> str: ...
+    def text(self, piece: str, choice: int) -> str: ...
 
-    def end(self, reply: ChatReply) -> str:
-        """Its tool calls, and the close. All its text has been sent."""
+    def end(self, replies: Sequence[ChatReply]) -> str:
+        """Returns their tool calls, and the close. All their text has been sent."""
 
 
 class Api(Protocol):
@@ -85,7 +96,7 @@ class Api(Protocol):
 
     def read_request(self, body: Json) -> ChatRequest: ...
 
-    def response(self, query: ChatRequest, reply: ChatReply) -> Json: ...
+    def response(self, query: ChatRequest, replies: Sequence[ChatReply]) -> Json: ...
 
     def stream(self, query: ChatRequest) -> Stream: ...
 
@@ -107,6 +118,14 @@ def conversation(messages: Sequence[Message]) -> list[Message]:
     if not messages:
         raise BadField("messages", "there are none")
     return [{key: message[key] for key in _KEPT if key in message} for message in messages]
+
+
+def forced_tools(tools: Sequence[Json], name: Any = None) -> list[str]:
+    """Lists the tools that a `tool_choice` leaves, which names one or else requires any."""
+    offered = [tool["function"]["name"] for tool in tools]
+    if not offered or (name is not None and name not in offered):
+        raise BadField("tool_choice", "it asks for a tool that is not among the request's tools")
+    return offered if name is None else [name]
 
 
 def unsupported(body: Json, known: Collection[str], neutral: dict[str, list[Any]]) -> list[str]:

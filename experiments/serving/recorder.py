@@ -96,7 +96,7 @@ class Recorder:
         self._turns: dict[int, Turn] = {}
         self._by_history: dict[str, Turn] = {}
         self._requests: dict[bytes, tuple[int, int]] = {}  # their places, and unmarked repeats
-        self._count = itertools.count()
+        self._places_given = 0
 
     @property
     def secrets(self) -> list[str]:
@@ -114,15 +114,20 @@ class Recorder:
             return None
         return f"{PROMPT_TOO_LONG}rollout.max_tokens ({self.max_tokens})"
 
-    def number(self, request: bytes, is_retry: bool | None) -> int:
-        """A request's place, which its retry keeps. `is_retry` is None if its client cannot say."""
-        place, repeats = self._requests.get(request, (None, 0))
+    def numbers(self, request: bytes, is_retry: bool | None, count: int = 1) -> range:
+        """Gives a request's replies their places, which its retry keeps.
+
+        `is_retry` is None if its client cannot say.
+        """
+        first, repeats = self._requests.get(request, (None, 0))
         repeats += is_retry is None
-        if place is None or is_retry is False or repeats > _UNMARKED_RETRIES:
-            place, repeats = next(self._count), 0
-        self._requests[request] = place, repeats
-        self._check_room(place)
-        return place
+        if first is None or is_retry is False or repeats > _UNMARKED_RETRIES:
+            first, repeats = self._places_given, 0
+            self._places_given += count
+        self._requests[request] = first, repeats
+        places = range(first, first + count)
+        self._check_room(*places)
+        return places
 
     def find(self, query: ChatRequest) -> tuple[Turn | None, list[Message]]:
         """The turn that a request goes on from, and the messages after it."""
@@ -161,10 +166,10 @@ class Recorder:
             output_tokens=sum(sampled for _, sampled in sizes),
         )
 
-    def _check_room(self, number: int) -> None:
+    def _check_room(self, *numbers: int) -> None:
         if self.episode.end is not None:
             raise ApiError(404, "this episode is over")
-        if number not in self._turns and len(self._turns) >= (self.max_turns or math.inf):
+        if len({*self._turns, *numbers}) > (self.max_turns or math.inf):
             self.limit = End.TURN_LIMIT
             # Not 400, which some harnesses retry for minutes.
             raise ApiError(403, f"this episode has had its {self.max_turns} turns", "turn_limit")

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -17,10 +18,12 @@ from starlette.responses import Response, StreamingResponse
 from turnax.experiments.core.addresses import checked_url, is_loopback_url, key_variable_of
 from turnax.experiments.core.errors import UserError, describe
 from turnax.experiments.core.redaction import redacted
+from turnax.experiments.data.fields import BadField
 from turnax.experiments.models.template import Message
 from turnax.experiments.serving import store
+from turnax.experiments.serving.earlier_replies import EarlierReplies, UnknownReply
 from turnax.experiments.serving.http import HttpRequest, json_object
-from turnax.experiments.serving.protocol import ApiError, ChatRequest, event
+from turnax.experiments.serving.protocol import ApiError, ChatRequest, Json, event
 from turnax.experiments.serving.recorder import KEY_START, Recorder, Turn, histories, history_after
 
 _log = logging.getLogger(__name__)
@@ -28,7 +31,9 @@ _SENT = "anthropic-", "openai-", "content-type", "user-agent", "idempotency-key"
 _RETURNED = "content-type", "retry-after", "x-should-retry", "request-id", "x-request-id"
 _REMEMBERED = 4096  # requests and turns outside any episode, which a later request can follow
 _DATA = re.compile(rb"^data: ?(\{.*)$", re.MULTILINE)
-_LAST_EVENT = re.compile(rb'^data: ?(\[DONE\]|\{\s*"type": ?"message_stop")', re.MULTILINE)
+_LAST_EVENT = re.compile(
+    rb'^data: ?(\[DONE\]|\{\s*"type": ?"(message_stop|response\.(in)?complete))', re.MULTILINE
+)
 _KEY_FORMS = {
     "OPENAI_API_KEY": re.compile(r"sk-(proj-|svcacct-|admin-|\w+T3BlbkFJ)"),
     "ANTHROPIC_API_KEY": re.compile(r"sk-ant-"),
@@ -47,13 +52,17 @@ class Upstream:
             trust_env=not is_loopback_url(url),
         )
         self._loose: collections.OrderedDict[str, Recorder] = collections.OrderedDict()
+        self._earlier = EarlierReplies()
         self._writing, self._has_withheld = asyncio.Lock(), False
 
     async def answer(self, call: HttpRequest) -> Response:
         body = json_object(call.body, call.keys)
         try:
             keep = self._keeper(call, call.api.read_request(body))
-        except ValueError as error:  # the upstream may read what turnax cannot, such as an image
+        except (
+            ValueError,
+            UnknownReply,
+        ) as error:  # it may read what turnax cannot, such as an image
             _log.warning("a call is passed on and not recorded. %s", error)
             keep = _forget
         response = await self._send(call)
@@ -71,13 +80,19 @@ class Upstream:
         await self._client.aclose()
 
     def _keeper(self, call: HttpRequest, query: ChatRequest) -> _Keep:
+        if query.choices > 1:
+            raise BadField("n", "only a call with one choice is recorded")
+        query = self._earlier.completed(query, call.recorder)
         recorder = call.recorder or self._conversation_of(call, query)
-        number = recorder.number(call.digest, call.is_retry)
+        (number,) = recorder.numbers(call.digest, call.is_retry)
         parent, new_messages = recorder.find(query)
 
         async def keep(content: bytes) -> None:
             try:
-                reply = _reply(call, query, content)
+                body = _body(call, query, content)
+                reply = _reply(call, body)
+                named = dataclasses.replace(query, reply_id=query.reply_id and body["id"])
+                self._earlier.keep(named, call.recorder, reply)
                 history = history_after(query, reply)
                 recorder.add(number, Turn(parent, new_messages, reply, query.tools, history, None))
                 recorder.policy = recorder.policy or query.model
@@ -184,11 +199,13 @@ async def _forget(content: bytes) -> None:
     """Keeps nothing."""
 
 
-def _reply(call: HttpRequest, query: ChatRequest, content: bytes) -> Message:
+def _body(call: HttpRequest, query: ChatRequest, content: bytes) -> Json:
     if query.stream:
-        body = call.api.join_events(json_object(x, call.keys) for x in _DATA.findall(content))
-    else:
-        body = json_object(content, call.keys)
+        return call.api.join_events(json_object(x, call.keys) for x in _DATA.findall(content))
+    return json_object(content, call.keys)
+
+
+def _reply(call: HttpRequest, body: Json) -> Message:
     # A key may have come in pieces.
     return json_object(json.dumps(call.api.read_response(body)).encode(), call.keys)
 

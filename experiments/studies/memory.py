@@ -118,7 +118,7 @@ def plan_memory(config: Config, *, device_gb: float | None = None) -> dict[str, 
         parallel = config.rollout.parallel or memory.rows_that_fit(
             transformer, limits.max_tokens, devices
         )
-        parallel = min(parallel, _most_episodes(config, transformer.compute))
+        parallel = min(parallel, _most_episodes(config, transformer))
         engine = Engine(transformer, prefix, parallel, limits.max_tokens, devices)
         parts |= _rollout_parts(config, engine, TrainState(trained, frozen, None), devices)
     if limit is None:  # this process has loaded and compiled much the same as a run would
@@ -242,12 +242,12 @@ def _lengths(config: Config, model: Model | None, notes: list[str]) -> tuple[Lim
     )
 
 
-def _most_episodes(config: Config, compute: ComputeConfig) -> int:
+def _most_episodes(config: Config, model: Transformer) -> int:
     """In one request, unless the environment has fewer tasks than an evaluation asks for."""
     trained = config.rl.tasks * config.rl.group_size
     probes = 2**31 if config.curriculum.mode == "probe" else 0
     evaluated = config.eval.tasks * config.eval.samples
-    return memory.most_episodes(config, compute, max(trained, probes), evaluated)
+    return memory.most_episodes(config, model, max(trained, probes), evaluated)
 
 
 def _update_parts(

@@ -15,7 +15,7 @@ from turnax.algos.arrays import jit_to_host
 from turnax.algos.credit import Figures
 from turnax.algos.objectives import PolicyGradient, Preference
 from turnax.algos.policy.architecture import Architecture
-from turnax.algos.policy.details import BLANK, TOP_IDS, TOP_LOGP, Details
+from turnax.algos.policy.details import BLANK, ROUTES, TOP_IDS, TOP_LOGP, Details
 from turnax.experiments.config.loading import with_secrets
 from turnax.experiments.config.parts import Part, find_part
 from turnax.experiments.config.schema import AlgoConfig, Config
@@ -93,6 +93,8 @@ def blank_details(config: Config, arch: Architecture, shape: tuple[int, ...]) ->
     sizes: dict[str, tuple[int, ...]] = {}
     if top := min(top_tokens_of(config), arch.vocab_size):
         sizes = {TOP_IDS: (top,), TOP_LOGP: (top,)}
+    if arch.experts_per_token:
+        sizes[ROUTES] = arch.layers, arch.experts_per_token
     return {name: np.full((*shape, *size), BLANK[name]) for name, size in sizes.items()} or None
 
 
@@ -153,7 +155,7 @@ def _check_loss(part: Part, loss: Callable[..., Any]) -> None:
     mask, logp = _SAMPLE > -0.5, -np.abs(_SAMPLE)
     inputs = dict.fromkeys(INPUTS["rl"]["loss"], 0.9 * logp) | {"logp": logp, "entropy": -logp}
     inputs |= {"advantages": _SAMPLE[::-1], "mask": mask, "turn": np.where(mask, 0, -1)}
-    top_logp = logp[..., None] - np.float32([1, 2])
+    top_logp = logp[..., None] - np.array([1, 2], np.float32)
     inputs |= {"top_logp": top_logp, "sampler_top_logp": 1.1 * top_logp}
     with calling(part, "an array with the shape of logp"):
         whole, metrics = compiled_call(loss, **inputs)

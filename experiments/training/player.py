@@ -9,8 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from turnax.algos.policy.compute import ComputeConfig
-from turnax.algos.policy.transformer import Variables
+from turnax.algos.policy.transformer import Transformer, Variables
 from turnax.algos.trajectory import End, Trajectory
 from turnax.experiments.config.env_parts import eval_set_configs, member_configs
 from turnax.experiments.config.schema import Config
@@ -64,7 +63,7 @@ class Player(contextlib.ExitStack):
 
     def _open(self, source: TaskSource, recordings: Path | None) -> None:
         config, devices = self.config, self.devices
-        most = _largest_request(config, source, self.model.compute)
+        most = _largest_request(config, source, self.model.transformer)
         rollouts = open_rollouts(self.model, source, config.rollout, devices, most, recordings)
         self.limits: Limits = rollouts.limits
         if isinstance(rollouts, HostedRollouts):
@@ -132,10 +131,10 @@ class Player(contextlib.ExitStack):
         return self._tokenized
 
 
-def _largest_request(config: Config, source: TaskSource, compute: ComputeConfig) -> int:
+def _largest_request(config: Config, source: TaskSource, model: Transformer) -> int:
     """Counts this host's share of the most episodes that are asked for at once."""
     probed = source.num_tasks("train") if config.curriculum.mode == "probe" else 0
     trained = max(probed, config.rl.tasks) * config.rl.group_size
     evaluated = min(config.eval.tasks, source.num_tasks(config.eval.split)) * config.eval.samples
     hosts: int = jax.process_count()
-    return math.ceil(most_episodes(config, compute, trained, evaluated) / hosts)
+    return math.ceil(most_episodes(config, model, trained, evaluated) / hosts)

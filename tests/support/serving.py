@@ -5,6 +5,7 @@ import json
 
 import httpx2
 import numpy as np
+import openai
 import pytest
 
 from support.models import ScriptedRunner
@@ -49,6 +50,17 @@ def post(url, body, key=None, **headers):
     content = body if isinstance(body, bytes) else json.dumps(body)
     headers |= {"authorization": f"Bearer {key}"} if key else {}
     return _CLIENT.post(url, content=content, headers=headers)
+
+
+def complete(rollout, stream=False, **query):
+    query = {"model": "m", "messages": [user("Hi")]} | query
+    with openai.OpenAI(base_url=rollout.base_url, api_key=rollout.api_key, timeout=120) as client:
+        if not stream:
+            return client.chat.completions.create(**query)
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in client.chat.completions.create(stream=True, **query):
+            state.handle_chunk(chunk)
+        return state.current_completion_snapshot
 
 
 def open_episode(server, task=None, key=None):

@@ -70,12 +70,25 @@ You can call these: {{ tools | tojson }}
 }
 
 
+# Kept apart, since a call's arguments need their schema, or the calls of a turn are one list.
+_XML_CALL = """<function={{ call.function.name }}>
+{% for key, x in call.function.arguments.items() %}<parameter={{ key }}>
+{{ x | tojson if x is mapping or (x is sequence and x is not string) else x }}
+</parameter>
+{% endfor %}</function>"""
+OTHER_CALLS = {
+    "qwen3.5": TEMPLATES["qwen3-thinking"].replace("{{ call.function | tojson }}", _XML_CALL),
+    "granite3": "{% if tools %}<start>Use <|tool_call|>: {{ tools | tojson }}<stop>{% endif %}"
+    + PLAIN_TEMPLATE,
+}
+
+
 def write_family(folder, name, **changes):
     """A model folder whose tokenizer has a token for each tag, as Qwen's and Llama's have."""
-    write_model(folder, TEMPLATES[name], max_position_embeddings=2048, **changes)
+    write_model(folder, (TEMPLATES | OTHER_CALLS)[name], max_position_embeddings=2048, **changes)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in [*TAGS, "<Speaker>"]])
-    tokenizer.add_special_tokens(["<|python_tag|>", "<|eom_id|>", "[TOOL_CALLS]"])
+    tokenizer.add_special_tokens(["<|python_tag|>", "<|eom_id|>", "[TOOL_CALLS]", "<|tool_call|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

@@ -4,6 +4,7 @@ A kernel takes as long as its memory traffic or its arithmetic, whichever is lon
 taken to be free, so these are upper bounds.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 from turnax.algos.policy.architecture import Architecture
 from turnax.algos.policy.attention import AttentionSpec
 from turnax.algos.policy.initialization import weight_shapes
+from turnax.algos.policy.row_cache import RowKV
 from turnax.experiments.studies.h100.hlo import Program
 from turnax.experiments.studies.h100.kernels import Kernel, kernels, main_loop
 from turnax.experiments.studies.h100.programs import Programs
@@ -21,14 +23,17 @@ BYTES_PER_SECOND = 2.7e12
 WAIT_SECONDS = 30e-6
 MATMUL_SHARE = 0.7  # of the peak, that cuBLAS is taken to reach
 FLASH_SHARE = 0.35  # and a fused attention kernel, as FlashAttention-2 does (arXiv 2407.08608)
+_THIN = 128  # rows or columns. A matrix with no more may have the shape of a pass's activations
 
 
 def decoding_figures(programs: Programs) -> dict[str, Any]:
     """Describes one pass in which every row is full."""
     work, temporary = _one_turn(programs.decoding)
-    cache = jax.tree.leaves(
-        jax.eval_shape(lambda: programs.model.empty_cache(programs.rows * programs.tokens))
+    empty = functools.partial(
+        programs.model.empty_cache, programs.rows * programs.tokens, programs.rows
     )
+    mixers = (block.mixer for block in jax.eval_shape(empty))
+    cache = jax.tree.leaves([own for own in mixers if isinstance(own, RowKV)])  # keys and values
     sizes = {x.size for x in cache}
     cache_bytes = sum(x.size * x.dtype.itemsize for x in cache)
     read = sum(own.times * count for own in work for x, count in own.reads if x.size in sizes)
@@ -83,7 +88,7 @@ def _one_turn(lowered: Any) -> tuple[list[Kernel], float]:
 def _counts(work: Sequence[Kernel], arch: Architecture) -> dict[str, Any]:
     """A weight is copied if it is read other than to multiply or to send it, as in a cast."""
     stacks = jax.tree.leaves(weight_shapes(arch)["params"]["layers"])
-    shapes = {x.shape[-2:] for x in stacks if x.ndim > 2}
+    shapes = {x.shape[-2:] for x in stacks if x.ndim > 2 and min(x.shape[-2:]) > _THIN}
     copied = sum(
         own.times * array.size * count / array.bytes
         for own in work

@@ -64,7 +64,8 @@ class BFCL(BaseEnv):
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """The reward is the share of the requests that were met, and success is all of them."""
-        if calls := [Call(call.name, call.arguments) for call in parse_turn(action).calls]:
+        turn = parse_turn(action, schemas=self._request.tools)
+        if calls := [Call(call.name, call.arguments) for call in turn.calls]:
             results = [
                 {"role": "tool", "name": call.name, "content": self._played.call(call)}
                 for call in calls

@@ -7,13 +7,12 @@ agent never read the result, and no function sees it.
 import functools
 import itertools
 import json
-from collections.abc import Collection
 from typing import NamedTuple
 
 from turnax.experiments.models.model import Model
 from turnax.experiments.models.template import Message, tool_call
 from turnax.experiments.tasks.datasets.rows import Row
-from turnax.experiments.tasks.datasets.tools import read_turn
+from turnax.experiments.tasks.datasets.tools import Interfaces, read_turn
 from turnax.experiments.tasks.episode import Episode
 
 TRIAL = "I do not know."  # the completion on which each function is tried before training
@@ -28,12 +27,12 @@ class Completion(NamedTuple):
     has_tools: bool
 
 
-def trial_completion(row: Row, tools: Collection[str]) -> Completion:
+def trial_completion(row: Row, tools: Interfaces) -> Completion:
     messages = [{"role": "assistant", "content": TRIAL}]
     return Completion(row, TRIAL, messages, [0] * len(TRIAL.split()), TRIAL, bool(tools))
 
 
-def completion_of(row: Row, episode: Episode, tools: Collection[str]) -> Completion:
+def completion_of(row: Row, episode: Episode, tools: Interfaces) -> Completion:
     turns, model = episode.texts[1::2], episode.model
     if model:
         sampled = _sampled(episode)
@@ -83,7 +82,7 @@ def _declares_parser(tokenizer_config: bytes) -> bool:
     return bool(config.get("response_template") or config.get("response_schema"))
 
 
-def _parsed(text: str, tools: Collection[str]) -> Message:
+def _parsed(text: str, tools: Interfaces) -> Message:
     turn = read_turn(text, tools)
     message: Message = {"role": "assistant", "content": turn.content}
     if turn.reasoning:

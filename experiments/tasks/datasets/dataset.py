@@ -1,6 +1,7 @@
 """A file of prompts with the functions that score its episodes, split into tasks."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -8,13 +9,16 @@ from typing import Self
 from pydantic import model_validator
 from pydantic.dataclasses import dataclass
 
-from turnax.envs.kit.tools import Tool
+from turnax.envs.kit.tools import Interface, Tool
 from turnax.envs.options import RULES
+from turnax.experiments.config.paths import MCP
 from turnax.experiments.config.schema import Name, Number, Positive, Size
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.tasks.datasets.completions import completion_of, trial_completion
+from turnax.experiments.tasks.datasets.mcp_tools import list_tools
 from turnax.experiments.tasks.datasets.rows import Row, read_prompts
 from turnax.experiments.tasks.datasets.scoring import Scorer
-from turnax.experiments.tasks.datasets.tools import load_tool
+from turnax.experiments.tasks.datasets.tools import Interfaces, load_tool
 from turnax.experiments.tasks.episode import Episode, Start
 
 
@@ -48,7 +52,9 @@ class PromptDataset:
     tasks: dict[str, list[Row]]  # by split. Until `split_dataset`, each has its whole file
     system_prompt: str  # if all rows have the same
     has_own_systems: bool
-    tools: dict[str, Tool]
+    tools: Interfaces  # all of them
+    functions: dict[str, Tool]  # those that are in Python
+    servers: dict[str, list[Interface]]  # and those of each MCP server
     scorer: Scorer
 
     @property
@@ -77,7 +83,10 @@ def open_dataset(path: Path, options: DatasetOptions, timeout: float, steps: int
     systems = {first["content"] if first["role"] == "system" else None for first in firsts}
     shared = "" if len(systems) > 1 else next(iter(systems)) or ""
 
-    tools = {own.interface.name: own for own in map(load_tool, _listed(options.tools))}
+    named = _listed(options.tools)
+    functions = [load_tool(name) for name in named if not name.startswith(MCP)]
+    servers = {name: list_tools(name, options.timeout) for name in named if name.startswith(MCP)}
+    tools = _by_name([*(own.interface for own in functions), *itertools.chain(*servers.values())])
     rewards = _listed(options.reward)
     weights = options.reward_weights or [1.0] * len(rewards)
     scorer = Scorer(list(zip(rewards, weights, strict=True)), options.success, timeout, steps)
@@ -88,8 +97,18 @@ def open_dataset(path: Path, options: DatasetOptions, timeout: float, steps: int
         system_prompt=shared,
         has_own_systems=not shared and systems != {None},
         tools=tools,
+        functions={own.interface.name: own for own in functions},
+        servers=servers,
         scorer=scorer,
     )
+
+
+def _by_name(interfaces: Sequence[Interface]) -> Interfaces:
+    named: dict[str, Interface] = {}
+    for own in interfaces:
+        if named.setdefault(own.name, own) is not own:
+            raise UserError(f"env.tools has two tools named {own.name}")
+    return named
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

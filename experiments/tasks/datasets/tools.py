@@ -1,18 +1,18 @@
 """A dataset's tools, whose calls and results have the form that TRL gives them."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from turnax.envs.kit.sandbox import awaited
 from turnax.envs.kit.session import ToolCall
-from turnax.envs.kit.tools import Tool, tool
-from turnax.envs.turns import ParsedTurn, parse_turn
+from turnax.envs.kit.tools import Interface, Tool, tool
+from turnax.envs.turns import CALL_TAGS, ParsedTurn, parse_turn
 from turnax.experiments.core.errors import UserError
 from turnax.experiments.core.plugins import load_function
 from turnax.experiments.models.template import Message
 
-_CALL_TAGS = "<tool_call>", "<|python_tag|>", "[TOOL_CALLS]"
+Interfaces = Mapping[str, Interface]  # by the names of their tools
 
 
 def load_tool(spec: str) -> Tool:
@@ -33,10 +33,11 @@ def load_tool(spec: str) -> Tool:
     return dataclasses.replace(loaded, function=call)
 
 
-def read_turn(text: str, tools: Collection[str]) -> ParsedTurn:
+def read_turn(text: str, tools: Interfaces) -> ParsedTurn:
     """Parses a turn. A tagged call counts whatever it names, but bare JSON may be an answer."""
-    is_tagged = bool(tools) and any(tag in text for tag in _CALL_TAGS)
-    return parse_turn(text, None if is_tagged else tools)
+    is_tagged = bool(tools) and any(tag in text for tag in CALL_TAGS)
+    schemas = [interface.schema for interface in tools.values()]
+    return parse_turn(text, None if is_tagged else tools, schemas=schemas)
 
 
 def result_text(call: ToolCall) -> str:

@@ -26,6 +26,8 @@ UNROLLED = ComputeConfig(unroll=True)
 class RunningSumSpec:
     """A recurrence, whose cache is one state for each of the three sequences."""
 
+    is_recurrent = False  # it needs no cache of rows
+
     def build(self, arch, compute):
         return RunningSum(arch, compute, parent=None)
 

@@ -22,7 +22,10 @@ def load(folder):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "unsupported architecture.*'gpt2'"),
-        ({"rope_scaling": {"type": "yarn"}}, "'yarn' RoPE"),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope' RoPE"),
+        ({"rope_scaling": {"type": "yarn", "factor": -2}}, "YaRN's numbers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba"] * 2}, "Mamba layers"),
+        ({"model_type": "granitemoe", "num_experts_per_tok": 9}, "8 experts, and 9"),
         ({"use_sliding_window": True}, "sliding-window"),
         ({"hidden_act": "gelu"}, "activation is 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),

@@ -19,19 +19,36 @@ REFUSED = {
         "function_call": "auto",
         "functions": [{"name": "f"}],
         "logit_bias": {"1": 100},
-        "logprobs": True,
         "modalities": ["audio"],
         "moderation": {"model": "m"},
-        "n": 2,
+        "n": 129,
         "presence_penalty": 1,
         "reasoning_effort": "low",
         "response_format": {"type": "json_object"},
-        "tool_choice": "required",
+        "tool_choice": {"type": "allowed_tools"},
         "top_logprobs": 2,
         "top_p": 0.5,
         "verbosity": "low",
         "web_search_options": {},
         "min_p": 0.1,
+    },
+    "responses": {
+        "access_programs": {"a": 1},
+        "background": True,
+        "background_options": {"a": 1},
+        "image": {"a": 1},
+        "storage_routing": {"a": 1},
+        "context_management": [{"type": "compaction"}],
+        "conversation": "c",
+        "moderation": {"model": "m"},
+        "previous_response_id": "resp_0",
+        "prompt": {"id": "p"},
+        "reasoning": {"effort": "low"},
+        "text": {"format": {"type": "json_object"}},
+        "tool_choice": "required",
+        "tools": [{"type": "web_search"}],
+        "top_p": 0.5,
+        "truncation": "auto",
     },
     "messages": {
         "container": "c",
@@ -44,7 +61,10 @@ REFUSED = {
 ACCEPTED = {
     "chat/completions": "messages model max_completion_tokens max_tokens metadata seed user "
     "prediction prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier "
-    "parallel_tool_calls service_tier stop store stream_options temperature tools",
+    "logprobs parallel_tool_calls service_tier stop store stream_options temperature tools",
+    "responses": "include input instructions max_output_tokens max_tool_calls metadata model store "
+    "parallel_tool_calls prompt_cache_key prompt_cache_options prompt_cache_retention user "
+    "safety_identifier service_tier stream_options temperature top_logprobs",
     "messages": "max_tokens messages model cache_control diagnostics inference_geo metadata "
     "service_tier speed stop_sequences system thinking user_profile_id workspace_id",
 }
@@ -129,6 +149,8 @@ def test_anthropics_blocks_follow_the_request(served, stream, fields, kinds):
 @pytest.mark.parametrize("route", REFUSED)
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(served, route):
     url, body = f"{served[0].url}/v1/{route}", {"messages": [user("Hi")], "max_tokens": 1}
+    if route == "responses":
+        body = {"input": "Hi", "max_output_tokens": 1}
     for field, value in REFUSED[route].items():
         response = post(url, body | {field: value})
         assert (response.status_code, field in response.text) == (400, True), field
@@ -139,6 +161,7 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(served, route):
 def test_every_field_of_the_sdks_has_been_considered():
     types = {
         "chat/completions": openai.types.chat.completion_create_params.CompletionCreateParamsBase,
+        "responses": openai.types.responses.response_create_params.ResponseCreateParamsBase,
         "messages": anthropic.types.message_create_params.MessageCreateParamsBase,
     }
     for route, fields in types.items():

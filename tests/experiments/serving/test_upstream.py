@@ -46,6 +46,22 @@ def openai_loop(url, stream):
     return reply.content
 
 
+def responses_loop(url, stream):
+    query = {"model": "teacher", "tools": [{"type": "function"} | WEATHER["function"]]}
+    new = {"input": "Outside?"}
+    with openai.OpenAI(base_url=url, api_key="none") as client:
+        for _ in range(2):
+            if stream:
+                with client.responses.stream(**query, **new) as events:
+                    reply = events.get_final_response()
+            else:
+                reply = client.responses.create(**query, **new)
+            result = {"type": "function_call_output", "output": '{"degrees": 2}'}
+            results = [result | {"call_id": call.call_id} for call in reply.output[1:]]
+            new = {"input": results, "previous_response_id": reply.id}
+    return reply.output_text
+
+
 def anthropic_loop(url, stream):
     messages, tools = [user("Outside?")], [{"name": "weather", "input_schema": {}}]
     with anthropic.Anthropic(base_url=url, api_key="none") as client:
@@ -63,7 +79,7 @@ def anthropic_loop(url, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("loop", [openai_loop, anthropic_loop])
+@pytest.mark.parametrize("loop", [openai_loop, responses_loop, anthropic_loop])
 def test_plain_traffic_becomes_conversations_and_tool_calls(upstream, tmp_path, loop, stream):
     with serve(upstream=upstream, record=tmp_path / "kept") as server:
         assert loop(f"{server.url}/v1", stream) == "Cold\u2028."
