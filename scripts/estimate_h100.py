@@ -64,7 +64,7 @@ def larger_programs(name: str, **changes: Any) -> Programs:
 
 
 def figures() -> dict[str, Any]:
-    settings = WORKLOADS["sop-1.5b"].llama | {"model_type": "qwen2"}
+    settings = WORKLOADS["sop-1.5b"].model | {"model_type": "qwen2"}
     programs = lower_programs(read_architecture(settings, "Qwen2.5-1.5B"), load_config(CONFIG))
     return figures_of(programs)
 

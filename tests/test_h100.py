@@ -28,7 +28,7 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 @functools.cache
 def programs(kv_heads=2, rank=0, overrides=(), **changes):
-    settings = WORKLOADS["sop-1.5b"].llama | {"model_type": "qwen2", "num_hidden_layers": 2}
+    settings = WORKLOADS["sop-1.5b"].model | {"model_type": "qwen2", "num_hidden_layers": 2}
     if kv_heads != 2:
         settings |= {"num_key_value_heads": kv_heads, "num_attention_heads": 16}
     arch = read_architecture(settings, "a test")

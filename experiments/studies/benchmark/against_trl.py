@@ -15,6 +15,7 @@ from turnax.experiments.studies.benchmark import trl_step
 _MICRO_BATCHES = {
     "sop-135m": [1, 2],
     "chat-135m": [2, 4],
+    "chat-moe": [4, 8],
     "tiny-1024": [128, 512, 1024],
     "sop-1.5b": [4, 8],
     "long-1.5b": [1, 2],

@@ -73,7 +73,7 @@ def synthetic_model(workload: Workload) -> Model:
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(_CONTROLS)
     length = workload.system + workload.episode_tokens
-    config = workload.llama | {"model_type": "llama", "max_position_embeddings": length}
+    config = {"model_type": "llama", "max_position_embeddings": length} | workload.model
     texts = {
         "config.json": json.dumps(config),
         "tokenizer.json": tokenizer.to_str(),

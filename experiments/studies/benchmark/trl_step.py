@@ -26,7 +26,8 @@ def time_trl(workload: Workload, dtype: str, micro_batch: int, steps: int) -> li
     import trl
 
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**workload.llama))
+    settings = transformers.AutoConfig.for_model(**{"model_type": "llama"} | workload.model)
+    model = transformers.AutoModelForCausalLM.from_config(settings)
     rows, times = workload.tasks * workload.group_size, []
 
     def mark(*_: Any, **__: Any) -> None:
@@ -54,7 +55,7 @@ def time_trl(workload: Workload, dtype: str, micro_batch: int, steps: int) -> li
         trl.GRPOTrainer(
             model,
             args=config,
-            processing_class=_tokenizer(workload.llama["vocab_size"]),
+            processing_class=_tokenizer(workload.model["vocab_size"]),
             train_dataset=datasets.Dataset.from_dict({"prompt": ["0"] * workload.tasks * steps}),
             reward_funcs=lambda completions, **_: torch.rand(len(completions)).tolist(),
             rollout_func=lambda _, trainer: _rollout(workload, trainer),
@@ -69,7 +70,7 @@ def _rollout(workload: Workload, trainer: Any) -> dict[str, Any]:
     model, rows = trainer.model, workload.tasks * workload.group_size
 
     def draw(distinct: int, length: int) -> Any:
-        tokens = torch.randint(workload.llama["vocab_size"], (distinct, length))
+        tokens = torch.randint(workload.model["vocab_size"], (distinct, length))
         return tokens.repeat_interleave(rows // distinct, 0).to(model.device)
 
     prompts = torch.hstack([draw(1, workload.system), draw(workload.tasks, workload.prompt)])

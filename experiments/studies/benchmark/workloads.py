@@ -26,6 +26,20 @@ _QWEN25_1_5B = {
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
 }
+_GRANITE_MOE = {  # a quarter of the layers of Granite 3.1 1B-A400M
+    "model_type": "granitemoe",
+    "vocab_size": 49_155,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "attention_multiplier": 0.015625,
+    "router_aux_loss_coef": 0.0,
+    "tie_word_embeddings": True,
+}
 _TINY = {
     "vocab_size": 64,
     "hidden_size": 64,
@@ -41,7 +55,7 @@ _TINY = {
 class Workload:
     """One GRPO step on all the weights. Lengths are in tokens, and the same in every episode."""
 
-    llama: dict[str, Any]
+    model: dict[str, Any]  # a Llama, unless it has a `model_type`
     tasks: int
     group_size: int = 8
     system: int = 0  # shared by all episodes
@@ -63,7 +77,7 @@ class Workload:
     @property
     def words(self) -> int:
         """The vocabulary, less its three control tokens."""
-        return int(self.llama["vocab_size"]) - 3
+        return int(self.model["vocab_size"]) - 3
 
     @property
     def system_prompt(self) -> str:
@@ -73,7 +87,7 @@ class Workload:
 
 
 _CHAT = Workload(
-    llama=_SMOLLM2_135M,
+    model=_SMOLLM2_135M,
     tasks=2,
     prompt=40,
     turns=4,
@@ -84,11 +98,12 @@ _CHAT = Workload(
 WORKLOADS = {
     "sop-135m": dataclasses.replace(_CHAT, system=600),
     "chat-135m": _CHAT,
+    "chat-moe": dataclasses.replace(_CHAT, model=_GRANITE_MOE),
     "sop-1.5b": dataclasses.replace(
-        _CHAT, llama=_QWEN25_1_5B, system=600, tasks=16, micro_batch_tokens=4096
+        _CHAT, model=_QWEN25_1_5B, system=600, tasks=16, micro_batch_tokens=4096
     ),
     "long-1.5b": Workload(
-        llama=_QWEN25_1_5B,
+        model=_QWEN25_1_5B,
         tasks=16,
         prompt=256,
         turns=8,
@@ -97,7 +112,7 @@ WORKLOADS = {
         micro_batch_tokens=4096,
     ),
     "tiny-1024": Workload(
-        llama=_TINY,
+        model=_TINY,
         tasks=128,
         prompt=8,
         turns=8,

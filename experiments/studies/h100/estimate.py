@@ -23,7 +23,6 @@ BYTES_PER_SECOND = 2.7e12
 WAIT_SECONDS = 30e-6
 MATMUL_SHARE = 0.7  # of the peak, that cuBLAS is taken to reach
 FLASH_SHARE = 0.35  # and a fused attention kernel, as FlashAttention-2 does (arXiv 2407.08608)
-_THIN = 128  # rows or columns. A matrix with no more may have the shape of a pass's activations
 
 
 def decoding_figures(programs: Programs) -> dict[str, Any]:
@@ -88,12 +87,14 @@ def _one_turn(lowered: Any) -> tuple[list[Kernel], float]:
 def _counts(work: Sequence[Kernel], arch: Architecture) -> dict[str, Any]:
     """A weight is copied if it is read other than to multiply or to send it, as in a cast."""
     stacks = jax.tree.leaves(weight_shapes(arch)["params"]["layers"])
-    shapes = {x.shape[-2:] for x in stacks if x.ndim > 2 and min(x.shape[-2:]) > _THIN}
+    shapes = {x.shape[-2:] for x in stacks if x.ndim > 2}
     copied = sum(
         own.times * array.size * count / array.bytes
         for own in work
         for array, count in own.reads
-        if array.shape[-2:] in shapes and not (own.flops or own.is_collective)
+        if array in own.stored
+        and array.shape[-2:] in shapes
+        and not (own.flops or own.is_collective)
     )
     return {
         "waits": 1 + sum(own.times for own in work if own.is_wait),  # with the loop's own

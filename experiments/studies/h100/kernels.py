@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
     flops: int = 0
     is_wait: bool = False  # for the host, which has to decide what runs next
     is_collective: bool = False
+    stored: frozenset[Array] = frozenset()  # the operands that no kernel of its loop has computed
 
     @property
     def bytes(self) -> int:
@@ -53,13 +54,34 @@ def kernels(
         elif own.opcode == "async-start":
             yield from kernels(program, program.called(own), unknown_trips, times)
         elif own.opcode in ("fusion", "fusion-start"):
-            yield _fusion(name, times, program.called(own))
+            yield _fusion(name, times, program.called(own))._replace(
+                stored=_stored(own, computation)
+            )
         elif own.opcode not in _FREE and not own.opcode.endswith("-done"):
             operands = [array for x in own.operands for array in computation[x].results]
             reads = [(array, array.bytes) for array in operands]
             is_collective = own.opcode.startswith(_COLLECTIVES)
             work = _written(own, computation), _flops(own, computation)
-            yield Kernel(name, times, reads, *work, is_collective=is_collective)
+            yield Kernel(
+                name,
+                times,
+                reads,
+                *work,
+                is_collective=is_collective,
+                stored=_stored(own, computation),
+            )
+
+
+def _stored(own: Instruction, computation: Computation) -> frozenset[Array]:
+    """Finds the operands that come from outside the loop's body, or from another device."""
+
+    def is_stored(value: Instruction) -> bool:
+        if value.opcode in _VIEWS:
+            return is_stored(computation[value.operands[0]])
+        return value.opcode == "parameter" or value.opcode.startswith((*_COLLECTIVES, "async"))
+
+    operands = (computation[name] for name in own.operands)
+    return frozenset(array for value in operands if is_stored(value) for array in value.results)
 
 
 def _trips(loop: Instruction) -> int | None:

@@ -34,7 +34,7 @@ def _measure(workload: Workload, device: str) -> dict[str, Any]:
     length, episodes = workload.episode_tokens, workload.tasks * workload.group_size
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     with torch.device(device):
-        config = LlamaConfig(**workload.llama, max_position_embeddings=length + _NEW_TOKENS)
+        config = LlamaConfig(**workload.model, max_position_embeddings=length + _NEW_TOKENS)
         model = LlamaForCausalLM(config).to(dtype)
         tokens = torch.randint(workload.words, (episodes, length))
     prompts = tokens[:, : length // 2]

@@ -33,7 +33,7 @@ from turnax.experiments.training.run import train
 # Small, with the head size, the grouped heads and the shared prompt of a real model.
 _LLAMA = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
 _WORKLOAD = Workload(
-    llama=_LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2},
+    model=_LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2},
     tasks=2,
     group_size=4,
     system=150,

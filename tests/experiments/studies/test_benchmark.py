@@ -14,7 +14,7 @@ from turnax.experiments.studies.benchmark.workloads import WORKLOADS
 from turnax.scripts.cli import main
 
 TINY = dataclasses.replace(WORKLOADS["tiny-1024"], tasks=2)
-SOP = dataclasses.replace(WORKLOADS["sop-135m"], llama=TINY.llama)
+SOP = dataclasses.replace(WORKLOADS["sop-135m"], model=TINY.model)
 
 
 @pytest.mark.parametrize("workload", [TINY, SOP], ids=["compiled", "hosted"])
