@@ -6,16 +6,20 @@ EXTRAS ?= $(if $(filter-out demo,$(MAKECMDGOALS)),dev)
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(EXTRAS)
 
-.PHONY: demo test test-slow test-reproductions test-gpu-compile h100-report test-lowest lint
+.PHONY: demo test test-slow test-large test-reproductions test-gpu-compile h100-report test-lowest lint
 
 demo: $(INSTALLED)
 	$(BIN)/turnax train game
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not reproduction and not gpu_compile"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not reproduction and not gpu_compile and not large"
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
+
+# It needs EXTRAS=dev,parity and 16 GB, and the optimisations that tests/conftest.py turns off.
+test-large: $(INSTALLED)
+	$(BIN)/pytest --noconftest -m large tests/experiments/models/test_granite.py
 
 test-reproductions: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m reproduction tests/scripts

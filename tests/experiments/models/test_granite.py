@@ -15,7 +15,7 @@ from turnax.experiments.inference.completion import complete
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.policies import load_pretrained, trained_policy
 
-pytestmark = [needs("torch"), pytest.mark.slow]
+pytestmark = needs("torch")
 
 GRANITE4, GRANITE_MOE = "ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
@@ -24,6 +24,7 @@ WEATHER = {"name": "weather", "description": "Gives a city's weather now.", "par
 TOOLS = [{"type": "function", "function": WEATHER}]
 
 
+@pytest.mark.slow
 def test_granite_4_has_transformers_prompt_and_logits_and_calls_a_tool_in_its_own_syntax():
     from transformers import AutoTokenizer
 
@@ -55,6 +56,7 @@ def lora_step_and_export(name, folder):
     return before, *(gap_to_transformers(x, *trained, tokens) for x in (folder / "model", name))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", [GRANITE4, GRANITE_MOE])
 def test_a_lora_step_exports_to_transformers(tmp_path, name):
     before, exported, moved = lora_step_and_export(name, tmp_path)
