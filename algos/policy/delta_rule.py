@@ -64,7 +64,7 @@ def delta_chunks(
     # A token's change depends on the chunk's earlier ones. Solved for, it is `fresh - recall S`.
     overlap = _einsum("nhik,nhjk->nhij", rate * k, k) * between
     right = rate * jnp.concatenate([v, k * jnp.exp(so_far)], axis=-1)
-    solved = jax.scipy.linalg.solve_triangular(overlap, right, lower=True, unit_diagonal=True)
+    solved = _einsum("nhij,nhjv->nhiv", _unit_lower_inverse(overlap), right)
     fresh, recall = jnp.split(solved, [v.shape[-1]], axis=-1)
 
     # So a whole chunk turns S into `factor S + term`.
@@ -85,6 +85,21 @@ def delta_chunks(
     out += _einsum("nhij,nhjv->nhiv", within, change)
     out = out.swapaxes(1, 2).reshape(blocks, -1, heads, v.shape[-1])
     return out[:, :tokens], memories[own[:, -1]]
+
+
+def _unit_lower_inverse(x: jax.Array) -> jax.Array:
+    """Inverts I + L, where L is what lies below the diagonal, in blocks that double in size.
+
+    This takes only matmuls. `solve_triangular` can deadlock XLA's threads on a CPU with few cores.
+    """
+    size = x.shape[-1]
+    inverse = jnp.broadcast_to(jnp.eye(size), x.shape)
+    for level in range((size - 1).bit_length()):
+        block = jnp.arange(size) // 2**level
+        joins_pair = (block[:, None] % 2 == 1) & (block == block[:, None] - 1)
+        coupled = _einsum("nhij,nhjk->nhik", inverse, jnp.where(joins_pair, x, 0))
+        inverse -= _einsum("nhij,nhjk->nhik", coupled, inverse)
+    return inverse
 
 
 @jax.custom_vjp

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ class _Needs(NamedTuple):
     calls_in_content: bool  # as for SmolLM3's, which would drop them
     results_as_user: bool
     alternation: bool  # as for Gemma's
+    one_system: bool  # as for Qwen3.5's, which takes a system message only at the start
 
 
 class Template:
@@ -47,6 +49,8 @@ class Template:
         if not self.knows_tools:
             messages, tools = as_plain_text(messages, tools), ()
         needs = self._needs[bool(tools)]
+        if needs.one_system:
+            messages = _with_one_system(messages)
         if needs.calls_in_content:
             messages = [_with_calls_in_content(m, self._call_tag) for m in messages]
         if needs.results_as_user:
@@ -81,7 +85,7 @@ class Template:
                 return self._text([QUESTION, *messages], tools, False)
             return None
 
-        name = f"{MARK}call"
+        name, answer = f"{MARK}call", {"role": "assistant", "content": "."}
         call = {"role": "assistant", "content": "", "tool_calls": [tool_call(name, {})]}
         result = {"role": "tool", "content": f"{MARK}result"}
         plain, numbered = attempt(call, result), attempt(*_with_ids([call, result]))
@@ -90,6 +94,7 @@ class Template:
             calls_in_content=name not in (numbered or attempt(call) or ""),
             results_as_user=result["content"] not in (numbered or ""),
             alternation=attempt(QUESTION) is None,
+            one_system=attempt(answer, QUESTION | {"role": "system"}, QUESTION) is None,
         )
 
     def _text(self, messages: Sequence[Message], tools: Tools, prompt: bool) -> str:
@@ -163,6 +168,15 @@ def _with_ids(messages: Sequence[Message]) -> list[Message]:
         results = results + 1 if message["role"] == "tool" else 0
         numbered.append(message | {"tool_call_id": f"call{results - 1:05}"} if results else message)
     return numbered
+
+
+def _with_one_system(messages: Sequence[Message]) -> list[Message]:
+    """The first system messages become one, and any later ones become the user's."""
+    first = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[len(first) :]]
+    if not first[1:]:
+        return first + rest
+    return [first[0] | {"content": "\n\n".join(message["content"] for message in first)}, *rest]
 
 
 def _joined(messages: Sequence[Message]) -> list[Message]:

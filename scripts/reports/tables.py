@@ -69,8 +69,8 @@ def verdicts(**results: Record) -> str:
     rows += [[f"Besides: {x['claim']}", _measured(x), x["verdict"]] for x in result["besides"]]
     table = markdown(["Part", "Measured", "Verdict"], rows)
     runs = f"That is over {len(result['seeds'])} seeds, at commit {result['commit'][:7]}."
-    chosen = dict.fromkeys(_chosen(tuning) for tuning in result["tuning"].values())
-    tuned = [f"Tuning chose {' and '.join(chosen)} for the learning rate."] if chosen else []
+    rates = {_chosen(tuning) for tuning in result["tuning"].values()}
+    tuned = [f"Tuning chose a rate of {rates.pop()} for every arm."] if len(rates) == 1 else []
     return f"{table}\n{' '.join([runs, *tuned, *result['warnings']])}\n"
 
 

@@ -87,6 +87,15 @@ def test_calls_are_written_in_a_familys_own_syntax_and_read_back(tmp_path, famil
     assert ([call.arguments for call in turn.calls], turn.content) == (given, "")
 
 
+def test_a_template_that_takes_one_system_message_is_given_them_all(tmp_path):
+    chat = read_model(write_family(tmp_path, "qwen3.5")).chat
+    said = [("system", "a"), ("system", "b"), ("user", "c"), ("system", "d")]
+    text = chat.decode_part(chat.opening([{"role": r, "content": x} for r, x in said], []))
+    assert text.startswith(
+        "<start>system\na\n\nb<stop>\n<start>user\nc<stop>\n<start>user\nd<stop>"
+    )
+
+
 def test_the_kit_runs_such_a_call():
     def repeat(text: str, times: int) -> str:
         """Repeats."""

@@ -77,7 +77,9 @@ _XML_CALL = """<function={{ call.function.name }}>
 </parameter>
 {% endfor %}</function>"""
 OTHER_CALLS = {
-    "qwen3.5": TEMPLATES["qwen3-thinking"].replace("{{ call.function | tojson }}", _XML_CALL),
+    "qwen3.5": "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('late') }}"
+    + "{% endfor %}"
+    + TEMPLATES["qwen3-thinking"].replace("{{ call.function | tojson }}", _XML_CALL),
     "granite3": "{% if tools %}<start>Use <|tool_call|>: {{ tools | tojson }}<stop>{% endif %}"
     + PLAIN_TEMPLATE,
 }

@@ -17,6 +17,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 _TRAINED_LENGTH = "original_max_position_embeddings"
+_SET_BY_TRAINING = {"rope_theta", "partial_rotary_factor"}
 _SCALING_KEYS = {
     "default": [],
     "linear": ["factor"],
@@ -139,6 +140,9 @@ def _scaling(config: HFConfig, rope: HFConfig) -> RopeScaling | Yarn | None:
 
 
 def _yarn(config: HFConfig, rope: HFConfig) -> Yarn:
+    replaced = (config.get("rope_parameters") or {}) if config.get("rope_scaling") else {}
+    if any(rope.get(key) != replaced[key] for key in replaced.keys() & _SET_BY_TRAINING):
+        raise Unsupported("its rope_scaling hides its rope_parameters. Put YaRN's keys in those")
     trained = rope.get(_TRAINED_LENGTH) or config["max_position_embeddings"]
     factor = rope["factor"] or config["max_position_embeddings"] / trained
 

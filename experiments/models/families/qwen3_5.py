@@ -5,6 +5,7 @@ import functools
 from turnax.algos.policy.architecture import Architecture, BlockSpec, FeedForwardSpec
 from turnax.algos.policy.attention import AttentionSpec, LayerType
 from turnax.algos.policy.delta_net import DeltaNetSpec
+from turnax.experiments.core.errors import UserError
 from turnax.experiments.models.families import parts, qwen3_moe
 from turnax.experiments.models.families.family import Family, HFConfig, Multimodal, Unsupported
 
@@ -93,6 +94,8 @@ def _delta_net(config: HFConfig) -> DeltaNetSpec:
 
 def _text_config(architecture: str, config: HFConfig) -> HFConfig:
     inner = config["text_config"]
+    if config.get("rope_scaling") or config.get("rope_parameters"):
+        raise UserError("in a config.json with a text_config, RoPE's settings must be inside that")
     outer = {key: config[key] for key in ("dtype", "quantization_config") if key in config}
     is_tied = bool(config.get("tie_word_embeddings") or inner.get("tie_word_embeddings"))
     own = {"model_type": f"{config['model_type']}_text", "architectures": [architecture]}

@@ -11,9 +11,10 @@ from typing import IO, Any
 
 from turnax.envs.kit.tools import Interface, Tool, interface_of
 from turnax.envs.text_env import InfrastructureError
-from turnax.experiments.config.paths import MCP, split_command
+from turnax.experiments.config.paths import MCP, TOOLS_KEY, split_command
 from turnax.experiments.core.addresses import checked_url
 from turnax.experiments.core.errors import UserError, describe, needing_extra
+from turnax.experiments.core.redaction import redacted, secrets_in
 
 _STARTING = threading.Semaphore(os.cpu_count() or 1)  # more at once would only time out together
 _LEAST_SECONDS_TO_START = 30.0
@@ -48,7 +49,9 @@ class McpSession:
                 connected = resources.enter_context(self._portal.wrap_async_context_manager(client))
             except Exception as error:  # the SDK and each of its transports have their own kinds
                 errors.seek(0)
-                why = f"{describe(_first_cause(error))}\n{errors.read()[-_SHOWN:]}".strip()
+                secrets = secrets_in(split_command(self._server, TOOLS_KEY))
+                said = redacted(errors.read(), secrets)[-_SHOWN:]
+                why = f"{redacted(describe(_first_cause(error)), secrets)}\n{said}".strip()
                 raise InfrastructureError(f"the MCP server did not start: {why}") from None
             self._client, self._resources = connected, resources.pop_all()
 
@@ -99,7 +102,7 @@ class McpSession:
         if self._server.startswith(("http://", "https://")):
             checked_url(self._server, "an MCP server's address")
             return self._server
-        if not (words := split_command(self._server, "env.tools")):
+        if not (words := split_command(self._server, TOOLS_KEY)):
             raise UserError(f"env.tools: {MCP} must be followed by a command or a URL")
         return stdio_client(StdioServerParameters(command=words[0], args=words[1:]), errors)
 

@@ -24,6 +24,11 @@ def load(folder):
         ({"model_type": "gpt2"}, "unsupported architecture.*'gpt2'"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' RoPE"),
         ({"rope_scaling": {"type": "yarn", "factor": -2}}, "YaRN's numbers"),
+        (
+            {"rope_scaling": {"type": "yarn", "factor": 2}, "rope_parameters": {"rope_theta": 9}},
+            "hides its rope_parameters",
+        ),
+        ({"model_type": "qwen3_5", "text_config": {}, "rope_scaling": {"a": 1}}, "inside that"),
         ({"model_type": "granitemoehybrid", "layer_types": ["mamba"] * 2}, "Mamba layers"),
         ({"model_type": "granitemoe", "num_experts_per_tok": 9}, "8 experts, and 9"),
         ({"use_sliding_window": True}, "sliding-window"),

@@ -96,6 +96,15 @@ def test_a_server_that_cannot_be_used_is_refused_at_the_start(tmp_path, tools, m
         open_environment(config_of(tmp_path, tools))
 
 
+def test_a_variable_reaches_a_server_as_it_is_and_stays_out_of_messages(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", secret := "zq81'Hk2' Lm9${X}w77")
+    code = "import os; x = os.environ['TOKEN']; raise SystemExit(f'{x} is {x[::-1]} backwards')"
+    (tmp_path / "echo.py").write_text(code)
+    with pytest.raises(UserError) as error:
+        open_environment(config_of(tmp_path, f"mcp:env TOKEN=${{TOKEN}} {sys.executable} echo.py"))
+    assert f"[key] is {secret[::-1]} backwards" in str(error.value)
+
+
 @pytest.mark.slow
 def test_a_run_trains_with_its_tools(tmp_path):
     def turns(amount):
