@@ -7,6 +7,7 @@ That installs the CUDA plug-in and sets its variables. No GPU is needed.
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,42 +26,17 @@ CONFIG = {
     "rl": {"tasks": 16, "group_size": 8},
     "rollout": {"max_tokens": 4096},
 }
-# The sizes of two larger models, and how each is trained.
-LARGER: dict[str, tuple[dict[str, Any], list[str]]] = {
-    "Qwen3-30B-A3B": (
-        {
-            "model_type": "qwen3_moe",
-            "vocab_size": 151_936,
-            "hidden_size": 2048,
-            "num_hidden_layers": 48,
-            "num_attention_heads": 32,
-            "num_key_value_heads": 4,
-            "head_dim": 128,
-            "num_experts": 128,
-            "num_experts_per_tok": 8,
-            "moe_intermediate_size": 768,
-            "norm_topk_prob": True,
-        },
-        ["devices=8", "shard=true", "rl.tasks=64"],
-    ),
-    "Qwen3.5-9B": (
-        {
-            "model_type": "qwen3_5_text",
-            "hidden_size": 4096,
-            "intermediate_size": 12_288,
-            "num_hidden_layers": 32,
-        },
-        [],
-    ),
-}
+SHAPES = Path(__file__).parent / "reports" / "shapes"
+# Two larger models, and how each is trained.
+LARGER = {"Qwen3-30B-A3B": ["devices=8", "shard=true", "rl.tasks=64"], "Qwen3.5-9B": []}
 LORA_RANK = 16  # of those two
 
 
 def larger_programs(name: str, **changes: Any) -> Programs:
     """`changes` are to the model's config."""
-    settings, overrides = LARGER[name]
+    settings = json.loads((SHAPES / name / "config.json").read_bytes())
     arch = dataclasses.replace(read_architecture(settings | changes, name), lora_rank=LORA_RANK)
-    return lower_programs(arch, load_config(CONFIG, overrides))
+    return lower_programs(arch, load_config(CONFIG, LARGER[name]))
 
 
 def figures() -> dict[str, Any]:

@@ -18,6 +18,7 @@ _WRITERS: dict[str, Callable[..., str]] = {
     "presets": tables.presets,
     "baselines": tables.baselines,
     "h100": tables.h100,
+    "memory": tables.memory,
     "verdicts": tables.verdicts,
     "comparison": tables.comparison,
 }

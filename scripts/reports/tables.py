@@ -41,10 +41,20 @@ def baselines(**checks: Record) -> str:
 def h100(**files: Record) -> str:
     """Tabulates what `estimate_h100.py` has counted and worked out."""
     (figures,) = files.values()
+    models = {"Qwen2.5-1.5B": figures} | figures["larger"]
+    tables = [
+        f"**{name}**, {own['rows']} rows a device:\n\n{_h100(own)}\n"
+        for name, own in models.items()
+    ]
+    return f"{''.join(tables)}That is commit {figures['commit'][:7]}, with JAX {figures['jax']}.\n"
+
+
+def _h100(figures: Record) -> str:
     programs = [figures[name] for name in ("decoding", "prefill", "update")]
     lines = {
         "waits": ("Waits for the host", "{}"),
         "kernels": ("Kernels", "{:,}"),
+        "collectives": ("Collectives", "{}"),
         "cache_reads": ("Times that the keys and values are read", "{:.2f}"),
         "weight_copies": ("Share of the layers' weights that is copied", "{:.0%}"),
         "gb_moved": ("Memory traffic, GB", "{:.1f}"),
@@ -58,8 +68,22 @@ def h100(**files: Record) -> str:
         [label, *(form.format(own[key]) if key in own else "" for own in programs)]
         for key, (label, form) in lines.items()
     ]
-    table = markdown(["", "A pass of decoding", "A pass of prefill", "A micro-batch"], rows)
-    return f"{table}\nThat is commit {figures['commit'][:7]}, with JAX {figures['jax']}.\n"
+    return markdown(["", "A pass of decoding", "A pass of prefill", "A micro-batch"], rows)
+
+
+def memory(**plans: Record) -> str:
+    """Tabulates the gigabytes that `turnax memory --json` has planned for each device."""
+    parts = {
+        "weights": "Weights",
+        "optimizer": "Optimiser",
+        "update": "Update",
+        "kv_cache": "Cache",
+    }
+    rows = [
+        [name, *(f"{plan['parts'][part]:.1f}" for part in parts), f"{plan['per_device_gb']:.1f}"]
+        for name, plan in plans.items()
+    ]
+    return markdown(["Plan", *parts.values(), "Most at once"], rows)
 
 
 def verdicts(**results: Record) -> str:

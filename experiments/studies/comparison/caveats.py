@@ -13,6 +13,7 @@ from turnax.experiments.studies.comparison.methods import (
     value_text,
     varying_keys,
 )
+from turnax.experiments.studies.comparison.results_file import StoredRun
 from turnax.experiments.tasks.pools import HELD_OUT
 
 _SAME_BUDGET = 1.05  # the largest ratio that goes unremarked
@@ -42,7 +43,8 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
         if key not in labelled and len(values) > 1
     ]
     if unlabelled:
-        yield f"The methods also differ in keys that their labels leave out: {listed(unlabelled)}."
+        keys = "; ".join(unlabelled)  # all of them, since any one may explain a gap
+        yield f"The methods also differ in keys that their labels leave out: {keys}."
     for key in varying_keys(firsts):
         if key in ("eval.tasks", "eval.samples", "eval.split"):
             values = sorted({value_text(method.settings[key]) for method in methods})
@@ -56,6 +58,8 @@ def caveats(methods: Sequence[Method]) -> Iterator[str]:
     ]:
         if len({str(run.info.get(key)) for run in runs}) > 1:
             yield f"The runs {what}."
+    if len({isinstance(run, StoredRun) for run in runs}) > 1:
+        yield "Some runs come from a results file, so their seconds may be another machine's."
     if lost := [(m.label, n) for m in methods if (n := sum(r.lost_episodes() for r in m.runs))]:
         counts = listed([f"{count:,} of {label}" for label, count in lost])
         yield f"Episodes were lost to errors, and are failures unless they had a verdict: {counts}."

@@ -127,6 +127,7 @@ def write_comparison(
         "summary": tables.summary(methods, metric, form, columns),
         "sets": tables.sets(methods),
         "pairs": tables.pairs(methods if is_paired else [], metric, difference, environments),
+        "leads": tables.leads(methods if is_paired and share_seeds else [], metric, form),
         "tuning": tables.chosen_settings(methods),
     }
     data = data_tables(methods, metric)

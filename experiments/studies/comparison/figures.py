@@ -22,6 +22,7 @@ from turnax.experiments.studies.comparison.methods import (
     decodings,
     is_share,
     is_success,
+    leads_by_seed,
     random_play,
     tuned_keys,
     value_text,
@@ -37,7 +38,7 @@ _FEW_POINTS = 9  # a longer curve marks only some, and others than its neighbour
 
 def looks(methods: Sequence[Method], skip: int = 0) -> list[Look]:
     """`skip` leaves the first few to another panel's methods, which share the legend."""
-    return style.looks([method.algorithm for method in [methods[0]] * skip + [*methods]])[skip:]
+    return style.looks([method.kind for method in [methods[0]] * skip + [*methods]])[skip:]
 
 
 def name_of(metric: str, methods: Sequence[Method]) -> str:
@@ -138,14 +139,9 @@ def final_scores(methods: Sequence[Method], metric: str, **labels: str) -> Panel
 
 
 def leads(methods: Sequence[Method], metric: str, **labels: str) -> Panel:
-    """Shows how far each run ends above the first method's on its seed, which all must share.
-
-    What a seed gives every method alike, such as a good warm start, then drops out.
-    """
     scale, unit = (100, ", points") if is_share(metric) else (1, "")
-    by_seed = [method.finals(metric)[np.argsort(method.seeds)] for method in methods]
     name = wrapped(f"lead over {methods[0].label}{unit}", 2)
-    gaps = [scale * (own - by_seed[0]) for own in by_seed]
+    gaps = [scale * own for own in leads_by_seed(methods, metric)]
     panel = intervals(methods, gaps, are_shares=False, xlabel=name, **labels)
 
     def draw(axes: Axes) -> None:

@@ -14,6 +14,8 @@ def find_runs(places: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
     """Returns the finished runs in or below these places, and the names of those that are not."""
     found: dict[Path, Run] = {}
     for place in map(Path, places):
+        if not place.exists():
+            raise UserError(f"{place} is not a run or a sweep: there is no such file or folder")
         runs = read_results(place) if place.is_file() else list(_runs_in(place))
         if not runs:
             raise UserError(f"{place} is not a run or a sweep, and holds none")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from turnax.experiments.config.schema import TINY, Config
+from turnax.experiments.core.plugins import is_plugin
 from turnax.experiments.runs import evaluations, scores
 from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.formatting import RETURN, SUCCESS, headline, set_labels
@@ -175,6 +176,13 @@ class Method:
         return self.runs[0].config.algo.name
 
     @property
+    def kind(self) -> str:
+        """Names its algorithm, which is another one if a user's function replaces a part."""
+        algo = self.runs[0].config.algo
+        own_parts = [x for x in (algo.advantage, algo.loss) if x and is_plugin(x)]
+        return " ".join([self.algorithm, *own_parts])
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
 
@@ -300,3 +308,12 @@ def value_text(value: Any) -> str:
     if isinstance(value, str):
         return "/".join(Path(value).parts[-2:]) if Path(value).is_absolute() else value
     return f"{value:g}" if isinstance(value, float) else json.dumps(value)
+
+
+def leads_by_seed(methods: Sequence[Method], metric: str) -> list[np.ndarray]:
+    """Computes how far each run ends above the first method's on its seed, which all must share.
+
+    What a seed gives every method alike, such as a good warm start, then drops out.
+    """
+    by_seed = [method.finals(metric)[np.argsort(method.seeds)] for method in methods]
+    return [own - by_seed[0] for own in by_seed]

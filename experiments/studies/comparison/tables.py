@@ -23,6 +23,7 @@ from turnax.experiments.studies.comparison.methods import (
     decodings,
     is_reward,
     is_share,
+    leads_by_seed,
     set_metrics,
     tuned_keys,
     value_text,
@@ -163,6 +164,22 @@ def pairs(
         f"are for a difference of {difference_text(difference, metric)}."
     )
     return Table(rows, ".2f", caption, ("x", "y", "chance_x_higher", "p_corrected", "higher"))
+
+
+def leads(methods: Sequence[Method], metric: str, form: str) -> Table:
+    """Has the figures of `figures.leads`. Without methods it has no rows."""
+    if not methods:
+        return Table([])
+    rows = [
+        {"method": method.label, "lead": statistics.iqm_interval(own, are_shares=False)}
+        for method, own in zip(methods, leads_by_seed(methods, metric), strict=True)
+    ]
+    caption = (
+        f"Final {metric} less that of {methods[0].label} on the same seed, as the IQM with a 95% "
+        "interval. Pairing can show a gap that the test of winners cannot. Unlike that test, it "
+        "is not corrected for the number of methods or for the choice of tasks."
+    )
+    return Table(rows[1:], form, caption)
 
 
 def difference_text(difference: float, metric: str) -> str:

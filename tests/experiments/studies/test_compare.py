@@ -194,6 +194,20 @@ def test_leads_pair_runs_by_their_seeds_and_not_by_their_order(tmp_path):
     np.testing.assert_allclose([line.get_xdata() for line in dots], [[0] * 3, [10] * 3])
 
 
+def test_a_plug_in_has_its_own_colour_a_lead_in_the_table_and_every_other_key_named(tmp_path):
+    (tmp_path / "parts.py").write_text("def mine(rewards):\n    return rewards\n")
+    others = "kl_coef=0.1", "entropy_coef=0.1", "epochs=2", "value_coef=1", "importance_cap=3"
+    others += "top_tokens=2", "value_clip=1"
+    write_method(tmp_path / "runs/a", [0.1, 0.5, 0.9])
+    mine = f"algo.advantage={tmp_path}/parts.py:mine", *(f"rl.{key}" for key in others)
+    write_method(tmp_path / "runs/b", [0.2, 0.6, 1.0], *mine)
+    methods = group(find_runs([tmp_path / "runs"])[0])
+    assert len({look["color"] for look in looks([*(m.kind for m in methods), "rloo"])}) == 3
+    (result,) = compare(tmp_path / "runs", tmp_path / "out")
+    assert result["leads"][0]["lead"] == pytest.approx(0.1)
+    assert all(key.partition("=")[0] in result["text"] for key in others)
+
+
 def test_a_results_file_stands_in_for_its_runs(tmp_path):
     write_method(tmp_path / "old/a", [0.0, 0.5, 0.6, 0.7, 1.0])
     write_method(tmp_path / "old/b", [0.8, 0.85, 0.9, 0.95, 0.99], "algo=cispo", per_step=300)
@@ -202,7 +216,9 @@ def test_a_results_file_stands_in_for_its_runs(tmp_path):
     (whole,) = compare([tmp_path / "old", tmp_path / "new"], tmp_path / "whole")
     shutil.rmtree(tmp_path / "old")
     (mixed,) = compare([tmp_path / "first/results.json", tmp_path / "new"], tmp_path / "mixed")
-    assert mixed["text"] == whole["text"]
+    warning = "- Some runs come from a results file, so their seconds may be another machine's.\n"
+    assert warning in mixed["text"]
+    assert mixed["text"].replace(warning, "") == whole["text"]
     for name in ("curves_by_run.csv", "pass_at_k.csv"):
         assert (tmp_path / "mixed" / name).read_text() == (tmp_path / "whole" / name).read_text()
 
