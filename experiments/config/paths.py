@@ -93,7 +93,9 @@ def paths_in(key: str, value: Any) -> list[Path]:
     found: list[Path] = []
 
     def note(name: str) -> str:
-        found.append(Path(expanded_if_set(name) if key == COMMAND_KEY else name))
+        found.append(
+            Path(expanded_if_set(name) if as_env_key(key) in (COMMAND_KEY, TOOLS_KEY) else name)
+        )
         return name
 
     map_paths(key, value, note)

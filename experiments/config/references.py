@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from turnax.experiments.config.env_lists import as_env_key
-from turnax.experiments.config.paths import CODE_KEYS, COMMAND_KEY, PATH_KEYS, located
+from turnax.experiments.config.paths import (
+    CODE_KEYS,
+    COMMAND_KEY,
+    MCP,
+    PATH_KEYS,
+    TOOLS_KEY,
+    located,
+    map_paths,
+)
 from turnax.experiments.config.schema import STAGE_NAMES, Config
 from turnax.experiments.config.validation import all_keys
 from turnax.experiments.core import variables
@@ -24,7 +32,7 @@ Taker = Callable[..., Any]  # the function or the class whose parameters a secti
 
 REFERENCES = "references"  # the field of a `Config` that says which settings came from variables
 _OWN_KEYS = {*all_keys(Config), *CODE_KEYS, *PATH_KEYS}
-_ADDRESSES = COMMAND_KEY, "harness.url", "harness.public_url", "mlflow.uri"
+_ADDRESSES = COMMAND_KEY, TOOLS_KEY, "harness.url", "harness.public_url", "mlflow.uri"
 HYPERPARAMETERS = "algo.", "preference.algo.", *(f"{stage}.optimizer." for stage in STAGE_NAMES)
 _OPEN_SECTIONS = "env.", "endpoint.body.", *HYPERPARAMETERS
 _TEXT_KEYS = {*_ADDRESSES, *CODE_KEYS, *PATH_KEYS}
@@ -113,6 +121,8 @@ def read_private(key: str, text: str, names: Names, taker: Taker | None = None) 
     """Returns what a text under a private key stands for, in the type that `taker` declares."""
     if key == COMMAND_KEY:  # turnax sets these for each episode, and a shell there may read them
         return variables.expanded(text, key, keep=_is_for_the_episode)
+    if as_env_key(key) == TOOLS_KEY and text.startswith(MCP):  # by word, so no value is split
+        return map_paths(key, text, lambda word: variables.expanded(word, key))
     types = _declared(key, names, taker)
     if not types and is_key(variables.expanded(text, key), names):
         types = {str}

@@ -15,6 +15,7 @@ _DRAFTED_BLOCK = 4  # tokens
 _MARGIN = 1.15  # by which drafts must promise to be faster. Twice that changes the shape mid-turn
 _POOL_BLOCK = 8  # tokens of prefill. Narrow blocks waste little, and can be shared
 _NARROWEST_BLOCK = 64  # tokens of prefill, in a cache of rows
+_ROWS_PASS, _CPU_ROWS_PASS = 1024, 256  # and those of a whole pass
 _FEWEST_KEYS = 512
 
 
@@ -35,7 +36,7 @@ class PassShapes:
         # Loading the weights once costs about as much as computing this many tokens.
         self._pass_cost = 256 if self._caches_rows else 32
         # A row with several blocks gets a pass for each, as a recurrent state needs.
-        self._rows_pass = 1024 if model.compute.caches_rows else 256  # tokens of prefill
+        self._rows_pass = _ROWS_PASS if model.compute.caches_rows else _CPU_ROWS_PASS
         # A recurrent state could not take back a draft that is rejected.
         widths = [1] if self._is_small or model.arch.is_recurrent else [1, _DRAFTED_BLOCK]
         if self._caches_rows:

@@ -20,11 +20,11 @@ BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#d55e00"
 PINK, SKY, GREY = "#cc79a7", "#56b4e9", "#999999"
 _DARK = "#000000", "#882255", "#999933", "#332288", "#661100"
 PALETTE = BLUE, ORANGE, GREEN, RED, PINK, SKY, *_DARK, GREY
-_OTHERS = "#44aa99", "#aa4499", "#117733", "#cc6677", "#ddcc77"
+_OTHERS = "#44aa99", "#aa4499", "#117733", "#cc6677", "#ddcc77", "#6699cc"
 # The first eight are those that are most often compared, and get the colours furthest apart.
 _ALGORITHMS = (
     "grpo rloo grpo_passk cispo dmpo reinforce_pp gigpo ppo "
-    "dr_grpo analytic_passk turn_grpo sft dapo gspo sapo dppo distill"
+    "dr_grpo analytic_passk turn_grpo sft dapo gspo sapo dppo distill score_centering"
 )
 _COLOURS = dict(zip(_ALGORITHMS.split(), [*PALETTE, *_OTHERS], strict=True))
 _MARKERS, _DASHES = "os^DvPX*<>ph", ("-", "--", ":", "-.")

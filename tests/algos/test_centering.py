@@ -11,7 +11,7 @@ import pytest
 from turnax import algos
 from turnax.algos.policy.compute import MASK_VALUE
 
-GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "centering.json").read_text())
+GOLDEN = json.loads((Path(__file__).parents[1] / "golden/trl/centering.json").read_text())
 
 
 def mean_loss(logits, sampler_logits, tokens, advantages, top, **bounds):

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from turnax.experiments.config.paths import TOOLS_KEY, map_paths
 from turnax.experiments.config.schema import Config, EnvConfig
-from turnax.experiments.core import variables
 from turnax.experiments.models.model import Model
 from turnax.experiments.models.template import Message
 from turnax.experiments.tasks.adapters.options import read_options
@@ -27,7 +25,7 @@ from turnax.experiments.tasks.splits import Needs
 
 
 def open_env(config: EnvConfig, timeout: float, steps: int) -> EnvSpec:
-    options = read_options(_with_commands_read(config), DatasetOptions)
+    options = read_options(config, DatasetOptions)
     settings = options.as_dataclass(DatasetOptions)
     dataset = open_dataset(Path(config.name), settings, timeout, steps)
     spec = read_spec(functools.partial(DatasetEnv, dataset), options, timeout)
@@ -39,18 +37,6 @@ def open_env(config: EnvConfig, timeout: float, steps: int) -> EnvSpec:
         templated=settings.templated,
     )
     return DatasetSpec(**vars(spec), dataset=dataset)
-
-
-def _with_commands_read(config: EnvConfig) -> EnvConfig:
-    """Reads the variables in MCP servers' commands word by word, so that no value is split."""
-
-    def read(word: str) -> str:
-        return variables.escaped(variables.expanded(word, TOOLS_KEY))
-
-    if "tools" not in config.options:
-        return config
-    tools = map_paths(TOOLS_KEY, config.options["tools"], str, change_word=read)
-    return dataclasses.replace(config, options=config.options | {"tools": tools})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,9 @@ SIZES = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama"}))
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", "ministral", "mistral", "qwen2", "qwen3", "smollm3"]
+)
 def test_layer_types_choose_the_layers_with_a_window(family):
     keys = {"model_type": family, "sliding_window": 4, "use_sliding_window": True}
     keys["layer_types"] = ["full_attention", "sliding_attention"]

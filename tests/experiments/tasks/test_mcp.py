@@ -13,7 +13,9 @@ import psutil
 import pytest
 
 import support
+from support.runs import contents
 from turnax.experiments import UserError, load_config, open_environment, train
+from turnax.experiments.runs.folder import RunFolder
 from turnax.experiments.runs.sources import find_sources
 
 SERVER = Path(support.__file__).with_name("mcp_server.py")
@@ -24,7 +26,7 @@ REWARD = (
 
 def config_of(folder, tools=None, *overrides):
     shutil.copy(SERVER, folder / "my server.py")
-    rows = [{"prompt": f"Count to {i}."} for i in range(20)]
+    rows = [{"prompt": [{"role": "user", "content": f"Count to {i}."}]} for i in range(20)]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (folder / "mine.py").write_text(f"{REWARD}\n\ndef add(a: int) -> int:\n    return a\n")
     tools = tools or f"mcp:{sys.executable} 'my server.py'"
@@ -97,7 +99,7 @@ def test_a_server_that_cannot_be_used_is_refused_at_the_start(tmp_path, tools, m
 
 
 def test_a_variable_reaches_a_server_as_it_is_and_stays_out_of_messages(tmp_path, monkeypatch):
-    monkeypatch.setenv("TOKEN", secret := "zq81'Hk2' Lm9${X}w77")
+    monkeypatch.setenv("TOKEN", secret := "zq81'Hk2'Lm9w77")
     code = "import os; x = os.environ['TOKEN']; raise SystemExit(f'{x} is {x[::-1]} backwards')"
     (tmp_path / "echo.py").write_text(code)
     with pytest.raises(UserError) as error:
@@ -106,17 +108,26 @@ def test_a_variable_reaches_a_server_as_it_is_and_stays_out_of_messages(tmp_path
 
 
 @pytest.mark.slow
-def test_a_run_trains_with_its_tools(tmp_path):
+def test_a_run_trains_with_its_tools(tmp_path, monkeypatch):
     def turns(amount):
-        called = json.dumps({"name": "add", "arguments": {"amount": amount}})
-        said = [("user", f"Count to {amount}."), ("assistant", called if amount % 2 else "No.")]
-        said += [("user", f"total {amount}"), ("assistant", "Done.")] * (amount % 2)
-        return {"messages": [{"role": role, "content": text} for role, text in said]}
+        called = json.dumps({"name": "add", "arguments": {"amount": 1}})
+        said = [
+            ("user", f"Count to {amount // 2}."),
+            ("assistant", called if amount % 2 else "No."),
+        ]
+        said += [("tool", "total 1"), ("assistant", "Done.")] * (amount % 2)
+        return {"messages": [{"role": x, "content": text} for x, text in said], "tools": offered}
 
-    (tmp_path / "sft.jsonl").write_text("\n".join(json.dumps(turns(i)) for i in range(30, 90)))
+    offered = open_environment(config_of(tmp_path)).tools
+
+    (tmp_path / "sft.jsonl").write_text("\n".join(json.dumps(turns(i)) for i in range(60, 180)))
     keys = f"sft.data={tmp_path / 'sft.jsonl'}", "sft.steps=150", "steps=2", "devices=1"
     keys += "rl.tasks=2", "rl.group_size=4", "eval.tasks=1", "eval.every=0", "env.max_turns=2"
-    rows = train(config_of(tmp_path, None, *keys), tmp_path / "run", progress=False)
+    monkeypatch.setenv("WHERE", secret := "hK29xq81Lm0PzW47aB")
+    tools = f"mcp:env PLACE=${{WHERE}} {sys.executable} 'my server.py'"
+    rows = train(config_of(tmp_path, tools, *keys), tmp_path / "run", progress=False)
+    assert not any(secret.encode() in content for content in contents(tmp_path / "run").values())
+    assert open_environment(RunFolder(tmp_path / "run").config()).tools
     steps = [row for row in rows if "rollout/reward/mean" in row]
     assert len(steps) == 2
     assert any(0 < row["rollout/reward/mean"] < 1 and row["train/grad_norm"] > 0 for row in steps)

@@ -244,7 +244,7 @@ def test_no_call_is_run_in_reasoning_that_the_prompt_opened(model, is_templated,
     spec = spec_of([prompt], "env.tools=own.py:stock")
     episode = play(model, spec, [CALLING])
     assert episode.metrics["calls"] == (0 if is_open else 2)
-    said = completion_of(spec.dataset.tasks["train"][0], episode, ["stock"]).messages[0]
+    said = completion_of(spec.dataset.tasks["train"][0], episode, spec.dataset.tools).messages[0]
     assert (said["content"], "reasoning_content" in said) == ("", is_open)
     if not is_templated:
         assert episode.messages[1]["content"].count("<think>") == begun.count("<think>")

@@ -1,0 +1,2 @@
+extends: game-grpo
+algo: score_centering
