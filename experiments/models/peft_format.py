@@ -167,8 +167,6 @@ def write_adapter(folder: Path, arch: Architecture, adapters: Adapters, base: Or
     targets: str | list[str] = list(ends)
     if base.is_multimodal:  # whose vision model has projections of the same names
         targets = rf"{re.escape(start)}.*\.({'|'.join(ends)})"
-    elif arch.experts_per_token:  # PEFT would take `up_proj` to mean the experts' matrices too
-        targets = "|".join(re.escape(x) for name in adapters for x in _module_names(arch, name))
     alpha = round(scale * rank, 12)
     config = {
         "peft_type": "LORA",

@@ -314,5 +314,6 @@ def test_a_preference_algorithm_weighs_each_turn_as_its_paper_says(name, weight)
 
 def test_no_algorithm_is_left_out():
     elsewhere = {"sft", "judge"}  # whose loss is the likelihood, which tests/algos checks
+    elsewhere.add("score_centering")  # in test_centering.py
     alone = {"ppo", "reinforce_pp", "gdpo", "distill", "dpo", "dmpo"}  # each has a test above
     assert set(ALGORITHMS) == {*PAPERS, *alone, *elsewhere}
