@@ -81,9 +81,8 @@ def _rerouted(inputs: Inputs, cache: Caches, source: jax.Array) -> jax.Array | N
     """Compares the routers' own choices with the replayed ones, at the tokens that predict."""
     if inputs.routes is None:
         return None
-    slots = inputs.select(jnp.arange(inputs.tokens.size).reshape(inputs.tokens.shape)).ravel()[
-        source
-    ]
+    by_token = jnp.arange(inputs.tokens.size).reshape(inputs.tokens.shape)
+    slots = inputs.select(by_token).ravel()[source]
     replayed = inputs.routes.reshape(-1, *inputs.routes.shape[2:])[slots]
     is_own = (replayed[..., None] == routes_at(cache, slots)[..., None, :]).any(-1).all(-1)
     has_experts = replayed[..., 0] >= 0

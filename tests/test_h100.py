@@ -64,7 +64,8 @@ def test_experts_and_recurrences_keep_to_the_counts(name, layers, collectives):
     """Sharded experts take two collectives a layer, and the loop two to agree on its end."""
     own = estimate_h100.figures_of(estimate_h100.larger_programs(name, num_hidden_layers=layers))
     for figures in own["decoding"], own["prefill"]:
-        assert (figures["waits"], figures["weight_copies"]) == (1, 0)
+        assert figures["waits"] == 1
+        assert figures["weight_copies"] < 0.001  # a convolution's few weights are in no matmul
         assert figures["collectives"] <= collectives
     assert own["decoding"]["cache_reads"] == pytest.approx(1, abs=0.01)
     assert own["update"]["waits"] <= 5
