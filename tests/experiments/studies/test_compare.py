@@ -196,7 +196,7 @@ def test_leads_pair_runs_by_their_seeds_and_not_by_their_order(tmp_path):
 
 def test_a_plug_in_has_its_own_colour_a_lead_in_the_table_and_every_other_key_named(tmp_path):
     (tmp_path / "parts.py").write_text("def mine(rewards):\n    return rewards\n")
-    others = "kl_coef=0.1", "entropy_coef=0.1", "epochs=2", "value_coef=1", "importance_cap=3"
+    others = "kl_coef=0.3", "entropy_coef=0.1", "epochs=2", "value_coef=1", "importance_cap=3"
     others += "top_tokens=2", "value_clip=1"
     write_method(tmp_path / "runs/a", [0.1, 0.5, 0.9])
     mine = f"algo.advantage={tmp_path}/parts.py:mine", *(f"rl.{key}" for key in others)
