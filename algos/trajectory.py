@@ -129,9 +129,10 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
         states = None if any(x.states is None for x in parts) else part.states
         verified = None if any(x.verified is None for x in parts) else part.verified
         known = np.ones_like(part.success) if part.has_verdict is None else part.has_verdict
-        size = part.tokens.shape
-        blank = {name: np.full((*size, *x.shape[2:]), BLANK[name]) for name, x in reported.items()}
-        part = part._replace(details={**blank, **(part.details or {})} or None)
+        details = dict(part.details or {})
+        for name in reported.keys() - details.keys():
+            details[name] = np.full(part.tokens.shape + reported[name].shape[2:], BLANK[name])
+        part = part._replace(details=details or None)
         return _widened(part, rows, width, len(prefix))._replace(
             prefix=np.zeros(0),
             group=part.group + first_group,

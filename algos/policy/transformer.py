@@ -57,7 +57,8 @@ class Transformer(nn.Module):
         x = self.embed_tokens(inputs.tokens) * self.arch.embedding_scale
         unrolls = self.compute.unroll and not self.is_initializing()
         walk = self._unroll if unrolls else self._scan
-        if unrolls and not self.arch.experts_per_token:  # which report a route for every token
+        # Experts report a route for every token, so their last layer cannot skip unwanted ones.
+        if unrolls and not self.arch.experts_per_token:
             x, cache = walk(x, inputs, prefix or nothing, cache or nothing)
         else:
             x, cache = walk(x, inputs._replace(wanted=None), prefix or nothing, cache or nothing)

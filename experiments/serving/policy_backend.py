@@ -28,7 +28,7 @@ from turnax.experiments.serving.protocol import (
     ChatRequest,
 )
 from turnax.experiments.serving.recorder import Recorder, Tokens, Turn, history_after
-from turnax.experiments.serving.streaming import stream_events
+from turnax.experiments.serving.streaming import OnText, stream_events
 
 _log = logging.getLogger(__name__)
 _LONGEST_TOKEN = 64  # characters, on average. A prompt that would need longer ones is not read
@@ -70,7 +70,7 @@ class PolicyBackend:
         recorder.models.add(query.model[:200])
         prompt = self._prompt(query, recorder)
 
-        async def generate(on_text: Callable[[int, str], None] | None = None) -> list[ChatReply]:
+        async def generate(on_text: OnText | None = None) -> list[ChatReply]:
             generations = [
                 self._generation(
                     prompt, recorder, number, on_text and functools.partial(on_text, i)
